@@ -1,0 +1,1 @@
+"""Data-driven background estimates for coffea: ABCDnn, extended ABCD and hemisphere mixing."""
