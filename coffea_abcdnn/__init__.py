@@ -1,1 +1,41 @@
 """Data-driven background estimates for coffea: ABCDnn, extended ABCD and hemisphere mixing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from coffea_abcdnn.config import Config
+    from coffea_abcdnn.errors import InputError
+    from coffea_abcdnn.hemispheres import Hemispheres
+    from coffea_abcdnn.model import Model
+    from coffea_abcdnn.prediction import Binning, Samples
+    from coffea_abcdnn.regions import Regions
+    from coffea_abcdnn.result import Result
+    from coffea_abcdnn.workflow import extract, run
+
+__all__ = ["Binning", "Config", "Hemispheres", "InputError", "Model", "Regions", "Result", "Samples", "extract", "run"]
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package costs neither coffea nor torch.
+_HOMES = {
+    "Binning": "prediction",
+    "Config": "config",
+    "Hemispheres": "hemispheres",
+    "InputError": "errors",
+    "Model": "model",
+    "Regions": "regions",
+    "Result": "result",
+    "Samples": "prediction",
+    "extract": "workflow",
+    "run": "workflow",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,36 @@
+"""Reading and writing at any path or fsspec URL. A file appears whole or not at all."""
+
+from coffea_abcdnn.storage.files import (
+    FORMAT_VERSION,
+    Location,
+    atomic,
+    exists,
+    file_name,
+    filesystem,
+    read_bytes,
+    read_json,
+    write_bytes,
+    write_json,
+)
+from coffea_abcdnn.storage.objects import dumps, load, loads, save
+from coffea_abcdnn.storage.tables import read_parquet, write_parquet, write_root
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Location",
+    "atomic",
+    "dumps",
+    "exists",
+    "file_name",
+    "filesystem",
+    "load",
+    "loads",
+    "read_bytes",
+    "read_json",
+    "read_parquet",
+    "save",
+    "write_bytes",
+    "write_json",
+    "write_parquet",
+    "write_root",
+]

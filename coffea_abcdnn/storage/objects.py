@@ -1,0 +1,106 @@
+"""Plain data as one checksummed safetensors file, with no pickled code.
+
+Plain data are None, booleans, numbers, strings, bytes, numeric arrays, and lists, tuples, mappings and
+this package's dataclasses that hold them. An array that is held twice is stored once.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from coffea_abcdnn.columns import Array
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.storage.files import FORMAT_VERSION, Location, check_format, read_bytes, write_bytes
+
+__all__ = ["dumps", "load", "loads", "save"]
+
+_PACKAGE = "coffea_abcdnn."
+
+
+def save(location: Location, value: object, kind: str) -> None:
+    """Store plain data. `kind` says what it is, as "model", and `load` asks for the same."""
+    write_bytes(location, dumps(value, kind))
+
+
+def load(location: Location, kind: str) -> Any:
+    return loads(read_bytes(location), kind, str(location))
+
+
+def dumps(value: object, kind: str) -> bytes:
+    held: dict[int, tuple[str, Array]] = {}
+    header = {"format": kind, "format_version": FORMAT_VERSION, "value": _encode(value, held)}
+    arrays = {name: np.require(array, array.dtype.newbyteorder("="), "C") for name, array in held.values()}
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
+
+
+def loads(content: bytes, kind: str, source: str = "The data") -> Any:
+    damaged = InputError(f"{source} is damaged, or is not a saved {kind}.")
+    try:
+        arrays = safetensors.numpy.load(content)
+        checksum, header = arrays.pop("checksum"), json.loads(arrays["header"].tobytes())
+        check_format(header, kind, source)
+        if not np.array_equal(checksum, _checksum(arrays)):
+            raise damaged
+        return _decode(header["value"], arrays)
+    except InputError:
+        raise
+    except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, ImportError, RecursionError) as error:
+        raise damaged from error
+
+
+def _checksum(arrays: Mapping[str, Array]) -> Array:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.dtype}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
+def _is_plain_class(cls: Any) -> bool:
+    return dataclasses.is_dataclass(cls) and cls.__module__.startswith(_PACKAGE) and "__call__" not in dir(cls)
+
+
+def _encode(value: Any, held: dict[int, tuple[str, Array]]) -> Any:
+    match value:
+        case np.generic():
+            return value.item()
+        case None | bool() | int() | float() | str():
+            return value
+        case bytes():
+            return ["bytes", _encode(np.frombuffer(value, np.uint8), held)]
+        case np.ndarray() if value.dtype.kind in "biuf":
+            return ["array", held.setdefault(id(value), (str(len(held)), value))[0]]
+        case list() | tuple():
+            return ["list" if isinstance(value, list) else "tuple", [_encode(item, held) for item in value]]
+        case Mapping():
+            return ["dict", [[_encode(key, held), _encode(item, held)] for key, item in value.items()]]
+    if not _is_plain_class(cls := type(value)):
+        raise TypeError(f"A {cls.__name__} is not plain data, and cannot be saved.")
+    fields = {field.name: _encode(getattr(value, field.name), held) for field in dataclasses.fields(cls) if field.init}
+    return ["class", cls.__module__, cls.__name__, fields]
+
+
+def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
+    match node:
+        case None | bool() | int() | float() | str():
+            return node
+        case ["bytes", array]:
+            return _decode(array, arrays).tobytes()
+        case ["array", name]:
+            return arrays[name]
+        case ["list" | "tuple" as kind, items]:
+            return (list if kind == "list" else tuple)(_decode(item, arrays) for item in items)
+        case ["dict", items]:
+            return {_decode(key, arrays): _decode(item, arrays) for key, item in items}
+        case ["class", module, name, fields] if module.startswith(_PACKAGE) and "__" not in module:
+            if _is_plain_class(cls := getattr(import_module(module), name)):
+                return cls(**{key: _decode(item, arrays) for key, item in fields.items()})
+    raise ValueError("not plain data")
