@@ -2,13 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from coffea_abcdnn.columns import Columns
-from coffea_abcdnn.prediction.template import Binning, Template
+import numpy as np
 
-__all__ = ["Closure", "Estimate", "Prediction", "Shape", "Yield"]
+from coffea_abcdnn.columns import Columns, Floats, scaled, weights
+from coffea_abcdnn.prediction.binning import default_binning
+from coffea_abcdnn.prediction.template import Binning, Observable, Template, stacked_hist
+
+if TYPE_CHECKING:
+    import hist
+
+__all__ = ["Axis", "Closure", "Estimate", "EventShape", "Prediction", "Shape", "Yield"]
+
+Axis: TypeAlias = "hist.axis.Regular | hist.axis.Variable | hist.axis.Integer | Sequence[float] | Floats | int | None"
 
 
 @dataclass(frozen=True)
@@ -32,7 +41,20 @@ class Shape(ABC):
 
     @abstractmethod
     def template(self, binning: Binning) -> Template:
-        """Contents of any positive sum, their variances, and shape variations. No rates."""
+        """Contents of any positive sum, their variances, spread and shape variations. No rates."""
+
+
+@dataclass(frozen=True)
+class EventShape(Shape):
+    """Independent weighted events, uncertain by their own statistics alone."""
+
+    table: Columns
+
+    def events(self) -> Columns:
+        return self.table
+
+    def template(self, binning: Binning) -> Template:
+        return binning.fill(self.table)
 
 
 @dataclass(frozen=True)
@@ -42,9 +64,30 @@ class Prediction:
     total: Yield
     shape: Shape
 
+    def events(self) -> Columns:
+        """The predicted events. Their `weight` sums to the yield."""
+        events = self.shape.events()
+        return scaled(events, self.total.value / weights(events).sum())
+
     def template(self, binning: Binning) -> Template:
+        """The binned prediction, with every uncertainty as a named variation or a bin variance."""
         template = self.shape.template(binning)
-        return replace(template.scaled(self.total.value / template.values.sum()), rates=self.total.rates)
+        return replace(template.scaled(self.total.value / template.total), rates=self.total.rates).reduced()
+
+    def hist(self, observable: Observable, axis: Axis = None) -> "hist.Hist[Any]":
+        """A histogram with the axes `variation` ("nominal", NAMEUp, NAMEDown) and the observable.
+
+        `observable` is a column's name or a function of the columns. `axis` is a `hist` axis, bin
+        edges, a number of bins or None to choose. Underflow and overflow fold into the outer bins.
+        """
+        binning = self.binning(observable, axis)
+        variations = self.template(binning).variations()
+        return stacked_hist(binning, ("variation",), {(name,): each for name, each in variations.items()})
+
+    def binning(self, observable: Observable, axis: Axis = None) -> Binning:
+        if axis is None or isinstance(axis, int):
+            return default_binning(observable, self.shape.events(), bins=axis)
+        return Binning(observable, np.asarray(getattr(axis, "edges", axis)), getattr(axis, "label", ""))
 
 
 @dataclass(frozen=True)

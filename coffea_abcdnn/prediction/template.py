@@ -1,14 +1,19 @@
 """One observable, binned, with its named uncertainties."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Columns, Floats, column, weights
+from coffea_abcdnn.columns import Array, Columns, Floats, column, length, weights
 from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.prediction.covariance import eigen_variations
 
-__all__ = ["MAX_BINS", "Binning", "Observable", "Template"]
+if TYPE_CHECKING:
+    import hist
+
+__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "stacked_hist"]
 
 MAX_BINS = 1000
 
@@ -34,9 +39,19 @@ class Binning:
     def size(self) -> int:
         return len(self.edges) - 1
 
+    @property
+    def name(self) -> str:
+        return self.observable if isinstance(self.observable, str) else "observable"
+
+    @property
+    def title(self) -> str:
+        return self.label or self.name
+
     def values(self, table: Columns) -> Array:
-        named = isinstance(self.observable, str)
-        values = np.asarray(column(table, self.observable) if named else self.observable(table))
+        observable = self.observable
+        values = np.asarray(column(table, observable) if isinstance(observable, str) else observable(table))
+        if values.shape != (length(table),):
+            raise InputError(f"An observable must give one number an event, not an array of shape {values.shape}.")
         if missing := int(np.isnan(values).sum()):
             raise InputError(f"The observable is NaN for {missing} events, which no bin can hold.")
         return values
@@ -53,11 +68,14 @@ class Binning:
 
 @dataclass(frozen=True)
 class Template:
-    """Bin contents and their uncertainty, in three parts that never overlap.
+    """Bin contents and their uncertainty, in parts that never overlap.
 
     `variances` are independent between bins. Each of `shapes` is the +1σ shift of the contents
     at fixed total, and each of `rates` the signed relative +1σ shift of the total. A name that
     is in both is one nuisance parameter.
+
+    `spread` is a statistical covariance at fixed total, estimated from `members` replicas, or
+    exact if that is 0. Closure tests use it whole; `reduced` turns it into what a fit can take.
     """
 
     edges: Floats
@@ -65,20 +83,72 @@ class Template:
     variances: Floats
     shapes: Mapping[str, Floats] = field(default_factory=dict)
     rates: Mapping[str, float] = field(default_factory=dict)
+    spread: Floats | None = None
+    members: int = 0
+
+    @property
+    def total(self) -> float:
+        return float(self.values.sum())
 
     def shifts(self) -> dict[str, Floats]:
-        """Each nuisance parameter's whole +1σ shift of the contents."""
+        """Each nuisance parameter's whole +1σ shift of the contents, to first order."""
         names = dict.fromkeys([*self.shapes, *self.rates])
         return {name: self.shapes.get(name, 0.0) + self.rates.get(name, 0.0) * self.values for name in names}
+
+    def varied(self, name: str, sign: int) -> Floats:
+        """The contents with one nuisance parameter at ±1σ. Rates are log-normal, so totals stay positive."""
+        rate = sign * self.rates.get(name, 0.0)
+        return (self.values + sign * self.shapes.get(name, 0.0)) * (1 + rate if rate > 0 else 1 / (1 - rate))
 
     def covariance(self, *, rates: bool = True) -> Floats:
         """Between bins; with `rates=False`, of the shape alone."""
         shifts = np.reshape(list((self.shifts() if rates else self.shapes).values()), (-1, len(self.values)))
-        return np.asarray(np.diag(self.variances) + shifts.T @ shifts, np.float64)
+        spread = 0.0 if self.spread is None else self.spread
+        return np.asarray(np.diag(self.variances) + shifts.T @ shifts + spread, np.float64)
 
     def errors(self, *, rates: bool = True) -> Floats:
         return np.sqrt(np.diag(self.covariance(rates=rates)))
 
     def scaled(self, factor: float) -> "Template":
-        shapes = {name: shift * factor for name, shift in self.shapes.items()}
-        return Template(self.edges, self.values * factor, self.variances * factor**2, shapes, self.rates)
+        return replace(
+            self,
+            values=self.values * factor,
+            variances=self.variances * factor**2,
+            shapes={name: shift * factor for name, shift in self.shapes.items()},
+            spread=None if self.spread is None else self.spread * factor**2,
+        )
+
+    def reduced(self) -> "Template":
+        """With `spread` as the shapes stat_0, stat_1, ... and the rest of it in the bin variances."""
+        if self.spread is None:
+            return self
+        shifts, rest = eigen_variations(self.spread)
+        shapes = {**{f"stat_{rank}": shift for rank, shift in enumerate(shifts)}, **self.shapes}
+        return Template(self.edges, self.values, self.variances + rest, shapes, self.rates)
+
+    def variations(self) -> dict[str, "Template"]:
+        """As plain histograms: "nominal", and NAMEUp and NAMEDown for each nuisance parameter."""
+        own = self.reduced()
+        contents = {"nominal": own.values}
+        for name in own.shifts():
+            contents |= {f"{name}Up": own.varied(name, 1), f"{name}Down": own.varied(name, -1)}
+        return {name: Template(own.edges, values, own.variances) for name, values in contents.items()}
+
+
+def stacked_hist(
+    binning: Binning, axes: tuple[str, ...], templates: Mapping[tuple[str, ...], Template]
+) -> "hist.Hist[Any]":
+    """One histogram with a category axis for each part of the keys, then the observable's."""
+    import hist
+
+    categories = [
+        hist.axis.StrCategory(list(dict.fromkeys(key[part] for key in templates)), name=name, overflow=False)
+        for part, name in enumerate(axes)
+    ]
+    name = binning.name + "_" * (binning.name in axes)
+    last = hist.axis.Variable(binning.edges, name=name, label=binning.title, flow=False)
+    result = hist.Hist(*categories, last, storage=hist.storage.Weight())
+    for key, template in templates.items():
+        at = tuple(axis.index(part) for axis, part in zip(categories, key, strict=True))
+        result.view()["value"][at], result.view()["variance"][at] = template.values, template.variances
+    return result

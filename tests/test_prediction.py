@@ -1,0 +1,165 @@
+import json
+from dataclasses import replace
+
+import hist
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.prediction import (
+    Binning,
+    Closure,
+    Estimate,
+    EventShape,
+    Prediction,
+    Template,
+    Yield,
+    at_fixed_total,
+    default_binning,
+    replica_spread,
+    store,
+)
+from coffea_abcdnn.prediction.covariance import MAX_VARIATIONS, eigen_variations
+from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
+
+seeds = st.integers(0, 2**32 - 1)
+quick = settings(max_examples=40, deadline=None, derandomize=True)
+
+
+def small_prediction():
+    table = {"x": np.array([-5.0, 0.5, 1.5, 9.0]), "weight": np.array([1.0, 2.0, -1.0, 3.0])}
+    return Prediction(Yield(10.0, {"yield_stat": 0.25}), EventShape(table))
+
+
+def test_events_sum_to_the_yield():
+    assert small_prediction().events()["weight"].tolist() == [2, 4, -2, 6]
+
+
+@pytest.mark.parametrize("axis", [[0, 1, 2], hist.axis.Regular(2, 0, 2), hist.axis.Integer(0, 2)])
+def test_hist_folds_the_flow_and_varies_the_rate_log_normally(axis):
+    result = small_prediction().hist("x", axis)
+    assert list(result.axes["variation"]) == ["nominal", "yield_statUp", "yield_statDown"]
+    np.testing.assert_allclose(result.values(), [[6, 4], [7.5, 5], [4.8, 3.2]])
+    np.testing.assert_allclose(result["nominal", :].variances(), [20, 40])
+
+
+@pytest.mark.parametrize(
+    ("observable", "message"),
+    [("y", "no column 'y'"), (lambda e: e["x"] * np.nan, "NaN for 4 events"), (lambda e: 1.0, "one number an event")],
+)
+def test_bad_observables_are_named(observable, message):
+    with pytest.raises(InputError, match=message):
+        small_prediction().hist(observable, [0, 1])
+
+
+@quick
+@given(seeds, st.integers(1, 40), st.integers(2, 30))
+def test_reduction_keeps_every_bin_error_and_the_total(seed, bins, members):
+    rng = np.random.default_rng(seed)
+    values = rng.exponential(100, bins) * (rng.random(bins) > 0.1) + np.eye(bins)[0]
+    spread = replica_spread(values * rng.lognormal(0, 0.1, (members, bins)), values.sum())
+    whole = Template(np.arange(bins + 1.0), values, values, spread=spread, members=members)
+    reduced = whole.reduced()
+    np.testing.assert_allclose(reduced.errors(), whole.errors(), rtol=5e-3)
+    assert len(reduced.shapes) <= MAX_VARIATIONS
+    assert all(abs(shift.sum()) < 1e-6 * values.sum() for shift in reduced.shapes.values())
+
+
+def test_reduction_recovers_planted_correlations_and_invents_none():
+    x = np.linspace(-1, 1, 30)
+    noise = np.diag(np.exp(2 * x))
+    planted = noise + 9 * np.outer(x, x) + 4 * np.outer(np.cos(3 * x), np.cos(3 * x))
+    for covariance in (planted, noise):
+        shifts, rest = eigen_variations(covariance)
+        np.testing.assert_allclose(shifts.T @ shifts + np.diag(rest), covariance, atol=0.02)
+
+
+def test_poisson_at_fixed_total_is_multinomial():
+    p = np.array([0.2, 0.3, 0.5])
+    np.testing.assert_allclose(at_fixed_total(np.diag(50 * p), p), 50 * (np.diag(p) - np.outer(p, p)))
+
+
+def test_integers_get_a_bin_each():
+    table = {"n": np.random.default_rng(0).integers(3, 8, 1000).astype(np.float32)}
+    assert default_binning("n", table).edges.tolist() == [2.5, 3.5, 4.5, 5.5, 6.5, 7.5]
+
+
+@pytest.mark.parametrize("bins", [None, 8])
+@pytest.mark.parametrize("spike", [-999.0, -1.0, 0.0, 1.0, 999.0])
+def test_a_spike_is_alone_in_its_bin_and_leaves_the_rest_resolved(spike, bins):
+    x = np.r_[np.full(2000, spike), np.random.default_rng(1).random(8000)]
+    counts = default_binning("x", {"x": x}, bins=bins).fill({"x": x}).values
+    assert counts[0 if spike <= 0 else -1] == 2000
+    assert len(counts) == 8 if bins else len(counts) > 15
+    assert counts.max() == 2000
+
+
+@quick
+@given(seeds, st.integers(1, 3000), st.floats(-9, 9), st.sampled_from(["real", "whole", "few", "flag"]))
+def test_default_bins_are_few_and_populated(seed, size, magnitude, kind):
+    x = np.random.default_rng(seed).standard_cauchy(size)
+    x = {"real": x * 10**magnitude, "whole": x.round(), "few": x.clip(-1, 1).round() / 3, "flag": x > 0}[kind]
+    counts = default_binning("x", {"x": x}).fill({"x": x}).values
+    assert len(counts) <= 23
+    assert counts.sum() == size
+    assert counts.min() >= min(size, 10)
+
+
+def test_what_the_user_says_about_bins_stands():
+    table = {"x": np.arange(100.0) / 7}
+    assert default_binning("x", table, bins=2, range=(0, 4)).edges.tolist() == [0, 2, 4]
+    assert default_binning("x", table, bins=[1, 5, 6], label="L").edges.tolist() == [1, 5, 6]
+    with pytest.raises(InputError, match="between 1 and 1000"):
+        default_binning("x", table, bins=10**9)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    prediction = small_prediction()
+    observed = {"x": np.arange(20, dtype=np.float32)[::2], "event": np.arange(10, dtype=np.uint64) + 2**63}
+    diagnostics = FlowDiagnostics(np.arange(0.0), np.eye(3)[:, :2].T, {"x": {"a ≥ 1": np.array([True])}})
+    estimate = Estimate({"signal": prediction}, (Closure("v", prediction, observed),), diagnostics=diagnostics)
+    store.save(estimate, tmp_path / "estimate")
+    return estimate, tmp_path / "estimate"
+
+
+def test_an_estimate_survives_saving(saved):
+    estimate, path = saved
+    loaded = store.load(path, Estimate)
+    assert repr(loaded) == repr(estimate)
+    assert loaded.closures[0].prediction.shape.table["x"] is loaded.predictions["signal"].shape.table["x"]
+
+
+def test_damage_is_refused(saved):
+    _, path = saved
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1]), whole.replace(b"0.25", b"0.35")):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="damaged"):
+            store.load(path, Estimate)
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "message"),
+    [
+        (2, "coffea_abcdnn.prediction.base:Yield", "newer"),
+        (1, "fractions:Fraction", "names the class"),
+        (1, "coffea_abcdnn.prediction.store:save", "names the class"),
+        (1, "coffea_abcdnn.prediction.base:Yield", "not Estimate"),
+    ],
+)
+def test_only_our_dataclasses_in_a_known_format_load(tmp_path, version, name, message):
+    tree = json.dumps({"class": name, "fields": {"value": 1}})
+    header = {"format": str(version), "tree": tree, "checksum": store._checksum(tree, {})}
+    safetensors.numpy.save_file({}, tmp_path / "file", header)
+    with pytest.raises(InputError, match=message):
+        store.load(tmp_path / "file", Estimate)
+
+
+def test_functions_are_not_saved(tmp_path):
+    with pytest.raises(TypeError, match="without pickle"):
+        store.save(replace(Binning("x", [0, 1]), observable=len), tmp_path / "file")
