@@ -1,17 +1,12 @@
-import json
-from dataclasses import replace
-
 import hist
 import numpy as np
 import pytest
-import safetensors
-import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from coffea_abcdnn import storage
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.prediction import (
-    Binning,
     Closure,
     Estimate,
     EventShape,
@@ -21,7 +16,6 @@ from coffea_abcdnn.prediction import (
     at_fixed_total,
     default_binning,
     replica_spread,
-    store,
 )
 from coffea_abcdnn.prediction.covariance import MAX_VARIATIONS, eigen_variations
 from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
@@ -117,49 +111,10 @@ def test_what_the_user_says_about_bins_stands():
         default_binning("x", table, bins=10**9)
 
 
-@pytest.fixture
-def saved(tmp_path):
+def test_an_estimate_survives_saving(tmp_path):
     prediction = small_prediction()
     observed = {"x": np.arange(20, dtype=np.float32)[::2], "event": np.arange(10, dtype=np.uint64) + 2**63}
-    diagnostics = FlowDiagnostics(np.arange(0.0), np.eye(3)[:, :2].T, {"x": {"a ≥ 1": np.array([True])}})
+    diagnostics = FlowDiagnostics(np.arange(0.0), np.eye(3)[:, :2].T, {"x": {"a ≥ 1": np.ones((4, 2))}})
     estimate = Estimate({"signal": prediction}, (Closure("v", prediction, observed),), diagnostics=diagnostics)
-    store.save(estimate, tmp_path / "estimate")
-    return estimate, tmp_path / "estimate"
-
-
-def test_an_estimate_survives_saving(saved):
-    estimate, path = saved
-    loaded = store.load(path, Estimate)
-    assert repr(loaded) == repr(estimate)
-    assert loaded.closures[0].prediction.shape.table["x"] is loaded.predictions["signal"].shape.table["x"]
-
-
-def test_damage_is_refused(saved):
-    _, path = saved
-    whole = path.read_bytes()
-    for damaged in (b"", whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1]), whole.replace(b"0.25", b"0.35")):
-        path.write_bytes(damaged)
-        with pytest.raises(InputError, match="damaged"):
-            store.load(path, Estimate)
-
-
-@pytest.mark.parametrize(
-    ("version", "name", "message"),
-    [
-        (2, "coffea_abcdnn.prediction.base:Yield", "newer"),
-        (1, "fractions:Fraction", "names the class"),
-        (1, "coffea_abcdnn.prediction.store:save", "names the class"),
-        (1, "coffea_abcdnn.prediction.base:Yield", "not Estimate"),
-    ],
-)
-def test_only_our_dataclasses_in_a_known_format_load(tmp_path, version, name, message):
-    tree = json.dumps({"class": name, "fields": {"value": 1}})
-    header = {"format": str(version), "tree": tree, "checksum": store._checksum(tree, {})}
-    safetensors.numpy.save_file({}, tmp_path / "file", header)
-    with pytest.raises(InputError, match=message):
-        store.load(tmp_path / "file", Estimate)
-
-
-def test_functions_are_not_saved(tmp_path):
-    with pytest.raises(TypeError, match="without pickle"):
-        store.save(replace(Binning("x", [0, 1]), observable=len), tmp_path / "file")
+    storage.save(tmp_path / "estimate", estimate, "estimate")
+    assert repr(storage.load(tmp_path / "estimate", "estimate")) == repr(estimate)

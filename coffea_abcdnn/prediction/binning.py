@@ -9,7 +9,7 @@ from coffea_abcdnn.columns import Array, Columns, Floats, effective_size, length
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.prediction.template import MAX_BINS, Binning, Observable
 
-__all__ = ["default_binning", "thinned"]
+__all__ = ["default_binning", "quantile_binning", "thinned"]
 
 _MOST_BINS = 20
 _LEAST_EVENTS = 10  # effective events in a bin, below which its error is far from Gaussian
@@ -43,17 +43,30 @@ def default_binning(
         raise InputError(f"The number of bins must be between 1 and {MAX_BINS}, not {bins}.")
     if range is not None:
         return Binning(observable, np.linspace(range[0], range[1], (bins or _MOST_BINS) + 1), label)
-    sample = thinned(table)
-    values = Binning(observable, np.array([0.0, 1.0])).values(sample).astype(np.float64)
-    finite = np.isfinite(values)
-    values, weight = values[finite], np.abs(weights(sample))[finite]
+    values, weight = _finite(observable, thinned(table))
     if not weight.any():
         raise InputError("There are no events to choose bins from: give the bin edges.")
     edges = _edges(values, weight, bins)
     if bins is None:
-        counts = np.bincount(np.searchsorted(edges[1:-1], values, "right"), weight, len(edges) - 1)
-        edges = _merged(edges, counts * effective_size(weight) / weight.sum())
+        edges = _merged(edges, values, weight * effective_size(weight) / weight.sum(), _LEAST_EVENTS)
     return Binning(observable, edges, label)
+
+
+def quantile_binning(observable: Observable, table: Columns, fractions: Floats, least: float) -> Binning:
+    """Bins that end at these fractions of the weight and hold at least the share `least`. Ties stay together."""
+    values, weight = _finite(observable, table)
+    if not weight.any():
+        return Binning(observable, np.array([-np.inf, np.inf]))
+    cuts = weighted_quantiles(values, weight, fractions)
+    edges = np.unique(np.r_[-np.inf, cuts, np.nextafter(cuts, np.inf), np.inf])
+    return Binning(observable, _merged(edges, values, weight / weight.sum(), least))
+
+
+def _finite(observable: Observable, table: Columns) -> tuple[Floats, Floats]:
+    """The finite values, and the sizes of their weights."""
+    values = Binning(observable, np.array([0.0, 1.0])).values(table).astype(np.float64)
+    finite = np.isfinite(values)
+    return values[finite], np.abs(weights(table))[finite]
 
 
 def _edges(values: Array, weight: Array, bins: int | None) -> Floats:
@@ -103,10 +116,11 @@ def _round_edges(low: float, high: float, count: int, *, whole: bool) -> Floats:
     return np.round(step * multiples, 2 - math.floor(math.log10(decade)))
 
 
-def _merged(edges: Floats, counts: Array) -> Floats:
+def _merged(edges: Floats, values: Floats, weight: Floats, least: float) -> Floats:
+    counts = np.bincount(np.searchsorted(edges[1:-1], values, "right"), weight, len(edges) - 1)
     kept, held = [0], 0.0
     for upper, count in enumerate(counts, 1):
         held += count
-        if held >= _LEAST_EVENTS:
+        if held >= least:
             kept, held = [*kept, upper], 0.0
     return edges[[*kept[: max(1, len(kept) - 1)], len(counts)]]
