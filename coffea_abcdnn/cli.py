@@ -1,0 +1,103 @@
+"""The `abcdnn` command. Commands import what they need, so that help and config errors come at once."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coffea_abcdnn import __version__
+from coffea_abcdnn.errors import InputError
+
+__all__ = ["app", "main"]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+OutputOption = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Data-driven background estimates: ABCDnn, extended ABCD and hemisphere mixing."""
+
+
+@app.command()
+def run(
+    config: Annotated[Path, typer.Argument(help="A YAML config.")],
+    output: OutputOption,
+    step: Annotated[str | None, typer.Option(help="Stop after this step, such as extract or estimate.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Reuse no step of an earlier run.")] = False,
+) -> None:
+    """Predict the signal region, resuming from finished steps."""
+    from coffea_abcdnn.config import Config
+
+    checked = Config.load(config)
+
+    import rich
+
+    from coffea_abcdnn import workflow
+
+    if (result := workflow.run(checked, output, step=step, fresh=fresh)) is not None:
+        rich.print(result)
+        typer.echo(f"Report: {Path(output, 'report.html')}")
+
+
+@app.command()
+def demo(output: OutputOption) -> None:
+    """Run both examples on their small samples.
+
+    ABCDnn's results go into DIR, and hemisphere mixing's into DIR/mixing.
+    """
+    from coffea_abcdnn.examples import examples_folder
+
+    run(examples_folder() / "configs" / "ttjj.yaml", output)
+    run(examples_folder() / "configs" / "hh4b.yaml", str(Path(output, "mixing")))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")]) -> None:
+    """Copy the example configs, processors and samples, to edit."""
+    import shlex
+
+    from coffea_abcdnn.examples import copy_examples
+
+    copy_examples(folder)
+    typer.echo("Next: " + shlex.join(["abcdnn", "run", str(folder / "configs/ttjj.yaml"), "-o", str(folder / "out")]))
+
+
+@app.command()
+def combine(runs: Annotated[list[Path], typer.Argument(help="The runs' folders.")], output: OutputOption) -> None:
+    """Join several runs (years, channels) into one fit."""
+    from coffea_abcdnn.workflow import combine_runs
+
+    combine_runs(runs, output)
+    typer.echo(f"Wrote the datacard and the workspace into {output}")
+
+
+@app.command()
+def limit(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a combination.")]) -> None:
+    """Fit the signal strength with pyhf, and set a limit."""
+    import rich
+
+    from coffea_abcdnn.fit import measure
+
+    rich.print(measure(folder))
+
+
+def main() -> None:
+    log = logging.getLogger("coffea_abcdnn")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app()
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")

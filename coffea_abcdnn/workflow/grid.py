@@ -1,0 +1,53 @@
+"""The steps of the methods that extrapolate over a grid of regions: extended ABCD and ABCDnn."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from coffea_abcdnn import storage
+from coffea_abcdnn.abcd import check_layout
+from coffea_abcdnn.columns import concatenate
+from coffea_abcdnn.config import Abcdnn
+from coffea_abcdnn.prediction import Estimate, Samples
+from coffea_abcdnn.workflow.binning import binnings
+from coffea_abcdnn.workflow.extraction import extract_samples
+from coffea_abcdnn.workflow.friends import write_friends
+from coffea_abcdnn.workflow.job import Job, Outcome
+
+if TYPE_CHECKING:
+    from coffea_abcdnn.model import Model
+
+__all__ = ["STEPS", "run"]
+
+STEPS = ("extract", "estimate", "friends")
+MODEL_FILE = "model.safetensors"
+
+
+def run(job: Job) -> Outcome:
+    config, regions = job.config, job.config.grid
+    check_layout(regions)
+    extraction = extract_samples(job)
+    samples = extraction.samples
+    files: dict[str, bytes | Path] = {}
+    record: dict[str, Any] = {}
+    inputs = replace(samples, signals={})
+    if isinstance(config.method, Abcdnn):
+        settings = (config.method, regions, config.seed, {name: each.bounds for name, each in config.features.items()})
+        estimate, model = job.step("estimate", settings, lambda: _train(job, samples), inputs)
+        bins = binnings(config, concatenate(prediction.events() for prediction in estimate.predictions.values()))
+        if config.method.source == "simulation" and config.friends != "none":
+            record["friends"], friends = write_friends(job, model)
+            files |= friends
+        files[MODEL_FILE] = storage.dumps(model, "model")
+    else:
+        from coffea_abcdnn.estimates.abcd import estimate_abcd
+
+        bins = binnings(config, samples.data)
+        estimate = job.step("estimate", (regions, bins), lambda: estimate_abcd(samples, regions, bins), inputs)
+    return Outcome(estimate, samples, regions, bins, extraction.observed, extraction.cutflow, record, files)
+
+
+def _train(job: Job, samples: Samples) -> tuple[Estimate, "Model"]:
+    from coffea_abcdnn.workflow.abcdnn import estimate  # Imports torch.
+
+    return estimate(job, samples)

@@ -1,0 +1,122 @@
+"""The public calls that the command line wraps."""
+
+import platform
+import shutil
+from collections.abc import Iterable
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from coffea_abcdnn.config import Config, ConfigLike
+from coffea_abcdnn.digest import digest
+from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.execution import open_pool
+from coffea_abcdnn.prediction import Samples
+from coffea_abcdnn.storage import Location
+from coffea_abcdnn.workflow.cache import code_digest
+from coffea_abcdnn.workflow.extraction import extract_samples
+from coffea_abcdnn.workflow.job import Job, Outcome, StepFinished
+from coffea_abcdnn.workflow.output import Output, open_output
+
+if TYPE_CHECKING:
+    from coffea_abcdnn.result import Result
+
+__all__ = ["combine_runs", "extract", "run"]
+
+_LIBRARIES = ("coffea_abcdnn", "coffea", "awkward", "uproot", "numpy", "scipy", "numba", "torch", "hist", "pyhf")
+
+
+@overload
+def run(config: ConfigLike, output: Location, *, client: Any = ..., fresh: bool = ...) -> "Result": ...
+@overload
+def run(
+    config: ConfigLike, output: Location, *, client: Any = ..., step: str | None, fresh: bool = ...
+) -> "Result | None": ...
+def run(
+    config: ConfigLike, output: Location, *, client: Any = None, step: str | None = None, fresh: bool = False
+) -> "Result | None":
+    """Run a config, from a YAML file or a dict, and write its results into the folder `output`.
+
+    Steps that an earlier run into that folder finished are reused, unless `fresh`. `client` is a
+    `distributed.Client` to work on. With `step`, it stops after that one and returns None.
+    """
+    config = Config.load(config)
+    method = import_module(f"{__package__}.{'mixing' if config.method.name == 'mixing' else 'grid'}")
+    if step not in (None, *(steps := (*method.STEPS, "report"))):
+        raise InputError(f"There is no step {step!r}. {suggest(str(step), steps)}")
+    with open_output(output) as folder:
+        with open_pool(config.execution, client) as pool:
+            job = Job(config, pool, folder.work, None if step == "report" else step, fresh=fresh)
+            try:
+                outcome = method.run(job)
+            except StepFinished:
+                return None
+        if step not in (None, "report"):
+            raise InputError(f"This config has no step {step!r}.")
+        return _report(job, outcome, folder)
+
+
+def extract(config: ConfigLike, *, client: Any = None) -> Samples:
+    """Read the config's samples into tables. `data` holds the control regions alone."""
+    config = Config.load(config)
+    with open_pool(config.execution, client) as pool:
+        return extract_samples(Job(config, pool)).samples
+
+
+def combine_runs(runs: Iterable[Location], output: Location) -> None:
+    """Write one datacard and workspace, with a channel for each run's signal regions."""
+    from coffea_abcdnn.result import Result, combine
+
+    runs = list(runs)
+    results = [Result.load(Path(folder)) for folder in runs]
+    if Path(output, "summary.json").exists():
+        raise InputError(f"{output} holds a run's results, and is never overwritten. Choose a new or empty folder.")
+    with open_output(output) as folder, folder.publishing("combined") as staging:
+        combine(results, staging)
+
+
+def _report(job: Job, outcome: Outcome, output: Output) -> "Result":
+    from coffea_abcdnn.result import Result
+
+    config = job.config
+    record = {
+        "method": config.method.name,
+        "config": config.record(),
+        "inputs": _inputs(job),
+        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+        "cutflow": outcome.cutflow,
+        **outcome.record,
+    }
+    key = digest(job.state, record, code_digest(presentation=True))
+    if reused := not job.fresh and output.holds(key):
+        result = Result.load(output.folder)
+    else:
+        result = Result.build(
+            outcome.estimate,
+            outcome.samples,
+            outcome.regions,
+            outcome.binnings,
+            observed=outcome.observed,
+            observable=config.observable,
+            name=config.name,
+            record=record,
+        )
+        with output.publishing(key) as staging:
+            result.write(staging)
+            for name, content in outcome.files.items():
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, Path):
+                    shutil.copyfile(content, staging / name)
+                else:
+                    (staging / name).write_bytes(content)
+    job.prune()
+    job.finished("report", reused=reused)
+    return result
+
+
+def _inputs(job: Job) -> dict[str, list[str]]:
+    inputs: dict[str, list[str]] = {}
+    for dataset in job.datasets:
+        inputs.setdefault(dataset.sample, []).extend(url for url in dataset.trees if url not in dataset.skipped)
+    return inputs
