@@ -1,0 +1,70 @@
+"""Donors: the keys of all hemispheres in memory, and their jets in memory or in files."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from coffea_abcdnn import storage
+from coffea_abcdnn.columns import Array
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.hemispheres.halves import Halves
+from coffea_abcdnn.hemispheres.matching import Keys
+from coffea_abcdnn.hemispheres.search import Index
+
+__all__ = ["KIND", "MAX_EVENTS", "Library"]
+
+KIND = "hemisphere library"
+MAX_EVENTS = 100_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    """The search always covers all `keys`, so it is exact however the jets are divided into `shards`.
+
+    A shard is its jets, or the file that `Hemispheres.save` wrote. `sizes` counts their hemispheres.
+    """
+
+    keys: Keys
+    shards: Sequence[Halves | str]
+    sizes: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if len(self.keys.owners) > MAX_EVENTS:
+            raise InputError(f"The library has {len(self.keys.owners):,} events; the limit is {MAX_EVENTS:,}.")
+
+    @classmethod
+    def open(cls, files: Iterable[storage.Location]) -> "Library":
+        """A library of several saved `Hemispheres`. Their jets stay in the files, which are read one at a time."""
+        shards = [str(file) for file in files]
+        if not shards:
+            raise InputError("A library needs at least one file.")
+        keys = [storage.load(shard, KIND)["keys"] for shard in shards]
+        return cls(Keys.concatenate(keys), shards, [len(each.categories) for each in keys])
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.keys)
+
+    def fetch(self, donors: Array) -> tuple[Halves, Array]:
+        """Hemispheres among which are the `donors`, and the donors' places there. Negative ones stay so."""
+        if len(self.shards) == 1:
+            return self._shard(0), donors
+        wanted = np.zeros(sum(self.sizes) + 1, bool)
+        wanted[donors] = True
+        ends = np.cumsum(self.sizes)
+        rows = (np.flatnonzero(wanted[end - size : end]) for size, end in zip(self.sizes, ends, strict=True))
+        parts = [self._shard(rank).take(each) for rank, each in enumerate(rows) if len(each) or not rank]
+        places = np.cumsum(wanted, dtype=np.int32) - 1
+        places[-1] = -1
+        return Halves.concatenate(parts), places[donors]
+
+    def _shard(self, rank: int) -> Halves:
+        shard = self.shards[rank]
+        if isinstance(shard, Halves):
+            return shard
+        stored, start = storage.load(shard, KIND), sum(self.sizes[:rank])
+        if not np.array_equal(stored["keys"].owners, self.keys.owners[start // 2 : (start + self.sizes[rank]) // 2]):
+            raise InputError(f"{shard} has changed since its library was opened.")
+        return Halves.from_plain(stored["halves"])
