@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from io import BytesIO
 from typing import ParamSpec, TypeVar
 
 import matplotlib as mpl
@@ -70,19 +71,17 @@ def plain(text: str) -> str:
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
         """Notebooks show a figure that pyplot never saw only if it draws itself."""
-        from io import BytesIO
-
         styled(self.savefig)(image := BytesIO(), format="png")
         return image.getvalue()
 
 
-def panels(count: int = 1, columns: int = 3) -> tuple[Figure, list[Axes]]:
-    """A figure with `count` panels in rows."""
+def panels(count: int = 1, columns: int | None = None) -> tuple[Figure, list[Axes]]:
+    """A figure with `count` panels, by default in rows of three, or four as a square."""
     figure, stacks = _grid(count, columns, (2.6,))
     return figure, [axes for (axes,) in stacks]
 
 
-def ratio_panels(count: int = 1, columns: int = 3) -> tuple[Figure, list[list[Axes]]]:
+def ratio_panels(count: int = 1, columns: int | None = None) -> tuple[Figure, list[list[Axes]]]:
     """As `panels`, each with a lower pad."""
     figure, stacks = _grid(count, columns, (2.1, 0.9))
     for upper, _ in stacks:
@@ -90,9 +89,9 @@ def ratio_panels(count: int = 1, columns: int = 3) -> tuple[Figure, list[list[Ax
     return figure, stacks
 
 
-def _grid(count: int, columns: int, pads: Sequence[float]) -> tuple[Figure, list[list[Axes]]]:
+def _grid(count: int, columns: int | None, pads: Sequence[float]) -> tuple[Figure, list[list[Axes]]]:
     """Fixed margins in inches: automatic layout would draw everything twice."""
-    columns = min(columns, count)
+    columns = min(columns or (2 if count == 4 else 3), count)
     panel = _TOP + sum(pads) + _BOTTOM
     width, height = columns * _WIDTH, math.ceil(count / columns) * panel
     figure = _Figure(figsize=(width, height))

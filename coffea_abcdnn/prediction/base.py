@@ -13,11 +13,12 @@ from coffea_abcdnn.prediction.binning import default_binning
 from coffea_abcdnn.prediction.template import Binning, Observable, Template, stacked_hist
 
 if TYPE_CHECKING:
-    import hist
+    from hist import Hist
+    from hist.axis import Integer, Regular, Variable
 
 __all__ = ["Axis", "Closure", "Estimate", "EventShape", "Prediction", "Shape", "Yield"]
 
-Axis: TypeAlias = "hist.axis.Regular | hist.axis.Variable | hist.axis.Integer | Sequence[float] | Floats | int | None"
+Axis: TypeAlias = "Regular | Variable | Integer | Sequence[float] | Floats | int | None"
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,15 @@ class Prediction:
         template = self.shape.template(binning)
         return replace(template.scaled(self.total.value / template.total), rates=self.total.rates).reduced()
 
-    def hist(self, observable: Observable, axis: Axis = None) -> "hist.Hist[Any]":
+    def hist(self, observable: Observable, axis: Axis = None) -> "Hist[Any]":
         """A histogram with the axes `variation` ("nominal", NAMEUp, NAMEDown) and the observable.
 
         `observable` is a column's name or a function of the columns. `axis` is a `hist` axis, bin
         edges, a number of bins or None to choose. Underflow and overflow fold into the outer bins.
         """
-        binning = self.binning(observable, axis)
+        return self.binned(self.binning(observable, axis))
+
+    def binned(self, binning: Binning) -> "Hist[Any]":
         variations = self.template(binning).variations()
         return stacked_hist(binning, ("variation",), {(name,): each for name, each in variations.items()})
 

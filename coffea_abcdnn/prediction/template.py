@@ -13,9 +13,17 @@ from coffea_abcdnn.prediction.covariance import eigen_variations
 if TYPE_CHECKING:
     import hist
 
-__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "stacked_hist"]
+__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "source_label", "stacked_hist"]
 
 MAX_BINS = 1000
+_SOURCES = {
+    "stat": "Statistics",
+    "extrapolation": "Extrapolation",
+    "nonclosure": "Non-closure",
+    "mixing_bias": "Mixing bias",
+    "mixing_alpha": "Mixing α",
+    "total": "Total",
+}
 
 Observable = str | Callable[[Columns], Array]
 """A column's name, or a function of the columns."""
@@ -109,6 +117,15 @@ class Template:
     def errors(self, *, rates: bool = True) -> Floats:
         return np.sqrt(np.diag(self.covariance(rates=rates)))
 
+    def budget(self) -> dict[str, Floats]:
+        """Each source's part of the bins' shape variance, with everything statistical as "stat"."""
+        own = self.reduced()
+        parts = {"stat": own.variances}
+        for name, shift in own.shapes.items():
+            source = "stat" if name.startswith("stat_") else name
+            parts[source] = parts.get(source, 0.0) + shift**2
+        return parts
+
     def scaled(self, factor: float) -> "Template":
         return replace(
             self,
@@ -145,10 +162,17 @@ def stacked_hist(
         hist.axis.StrCategory(list(dict.fromkeys(key[part] for key in templates)), name=name, overflow=False)
         for part, name in enumerate(axes)
     ]
-    name = binning.name + "_" * (binning.name in axes)
+    name = binning.name + "_" * (binning.name in (*axes, "sample", "threads", "weight"))  # hist reserves these
     last = hist.axis.Variable(binning.edges, name=name, label=binning.title, flow=False)
     result = hist.Hist(*categories, last, storage=hist.storage.Weight())
     for key, template in templates.items():
         at = tuple(axis.index(part) for axis, part in zip(categories, key, strict=True))
         result.view()["value"][at], result.view()["variance"][at] = template.values, template.variances
     return result
+
+
+def source_label(source: str) -> str:
+    """A source of uncertainty in words."""
+    return (
+        f"{source.removeprefix('norm_')} normalisation" if source.startswith("norm_") else _SOURCES.get(source, source)
+    )

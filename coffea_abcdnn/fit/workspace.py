@@ -1,0 +1,72 @@
+"""The model as a pyhf workspace."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from coffea_abcdnn.fit.model import FitChannel, Process
+
+__all__ = ["POI", "workspace"]
+
+POI = "mu"
+_REACH = 7  # standard deviations that a bin's own parameter may move, as in Combine
+
+
+def workspace(model: Sequence[FitChannel]) -> dict[str, Any]:
+    parameters = [_signal_strength(model), *(each for channel in model for each in _bin_bounds(channel))]
+    return {
+        "channels": [
+            {"name": channel.name, "samples": [_sample(channel, process) for process in channel.processes]}
+            for channel in model
+        ],
+        "observations": [{"name": channel.name, "data": channel.data.tolist()} for channel in model],
+        "measurements": [{"name": "measurement", "config": {"poi": POI, "parameters": parameters}}],
+        "version": "1.0.0",
+    }
+
+
+def _bin_parameter(channel: FitChannel, is_signal: bool) -> str:
+    """Signals have their own. pyhf fixes a shared one's width at μ = 1, where a large signal would dilute it."""
+    return f"{channel.name}_{'signal' if is_signal else 'background'}_bins"
+
+
+def _sample(channel: FitChannel, process: Process) -> dict[str, Any]:
+    modifiers: list[tuple[str, str, Any]] = [(POI, "normfactor", None)] if process.is_signal else []
+    for name, variation in process.variations.items():
+        if variation.shapes:
+            up, down = variation.shapes
+            modifiers.append((name, "histosys", {"hi_data": up.tolist(), "lo_data": down.tolist()}))
+        if variation.factor != 1:
+            modifiers.append((name, "normsys", {"hi": variation.factor, "lo": 1 / variation.factor}))
+    if any(other.variances.any() for other in channel.processes if other.is_signal == process.is_signal):
+        modifiers.append((_bin_parameter(channel, process.is_signal), "staterror", np.sqrt(process.variances).tolist()))
+    return {
+        "name": process.name,
+        "data": process.values.tolist(),
+        "modifiers": [{"name": name, "type": kind, "data": data} for name, kind, data in modifiers],
+    }
+
+
+def _bin_bounds(channel: FitChannel) -> Iterator[dict[str, Any]]:
+    """pyhf stops a bin's factor at 10, which is too early for a nearly empty bin."""
+    backgrounds = [process for process in channel.processes if not process.is_signal]
+    relative = np.sqrt(sum(each.variances for each in backgrounds)) / sum(each.values for each in backgrounds)
+    if 1 + _REACH * relative.max() > 10:
+        bounds = [[1e-10, max(10.0, 1 + _REACH * error)] for error in relative.tolist()]
+        yield {"name": _bin_parameter(channel, False), "bounds": bounds}
+
+
+def _signal_strength(model: Sequence[FitChannel]) -> dict[str, Any]:
+    """A range that holds the limit however the signal is normalised: counting events alone would give less."""
+    signal = doubt = 0.0
+    for channel in model:
+        backgrounds = [process for process in channel.processes if not process.is_signal]
+        expected = sum(process.values.sum() for process in backgrounds)
+        signal += sum(process.values.sum() for process in channel.processes if process.is_signal)
+        doubt += math.sqrt(1 + expected + sum(process.variances.sum() for process in backgrounds))
+        doubt += abs(channel.data.sum() - expected)
+        for process in backgrounds:
+            doubt += process.values.sum() * math.hypot(*(math.log(v.factor) for v in process.variations.values()))
+    return {"name": POI, "bounds": [[0.0, max(10.0, 10 * float(doubt / signal))]], "inits": [1.0]}

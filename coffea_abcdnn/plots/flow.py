@@ -1,0 +1,69 @@
+"""What an ABCDnn training did."""
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.plots.panel import legend
+from coffea_abcdnn.plots.style import BLUE, GREY, RED, panels, plain, styled
+from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
+from coffea_abcdnn.validation import Assessment
+
+__all__ = ["learned_maps", "training"]
+
+_MOST_MAPS = 10
+
+
+def _diagnostics(result: Assessment) -> FlowDiagnostics:
+    if not isinstance(result.estimate.diagnostics, FlowDiagnostics):
+        raise InputError("Only a result of the method abcdnn has a training and learned maps.")
+    return result.estimate.diagnostics
+
+
+@styled
+def training(result: Assessment) -> Figure:
+    """The loss against the step, for each member of the ensemble."""
+    diagnostics = _diagnostics(result)
+    figure, (axes,) = panels()
+    members = axes.plot(diagnostics.steps, diagnostics.losses, color=BLUE, linewidth=0.9, alpha=0.7)
+    if len(members) > 1:
+        (mean,) = axes.plot(diagnostics.steps, diagnostics.losses.mean(axis=1), color="black", linewidth=1.4)
+        legend(axes, {f"{len(members)} members": members[0], "Mean": mean})
+    if (diagnostics.losses > 0).all():
+        axes.set_yscale("log")
+    axes.set(xlabel="Step", ylabel="Loss")
+    return figure
+
+
+@styled
+def learned_maps(result: Assessment) -> Figure:
+    """For each feature and region, the shift that the flow gives a source value: its median and central 68%."""
+    maps = _diagnostics(result).maps
+    if not maps:
+        raise InputError("This model only reweights, so it has no maps.")
+    controls = {region.label for region in result.control_regions}
+    labels = list(next(iter(maps.values())))
+    targets = [label for label in labels if label not in controls][:_MOST_MAPS]
+    others = [label for label in labels if label in controls][len(targets) - _MOST_MAPS or len(labels) :]
+    colours = dict(zip(others, mpl.colormaps["viridis"](np.linspace(0.05, 0.85, len(others))), strict=True))
+    figure, pads = panels(len(maps) + 1)
+    entries = {}
+    for axes, (feature, curves) in zip(pads, maps.items(), strict=False):
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        for label in (*others, *targets):
+            source, *images = curves[label]
+            low, median, high = images - source
+            target = label in targets
+            colour, dashes = (
+                (RED, ("-", "--", ":", "-.")[targets.index(label) % 4]) if target else (colours[label], "-")
+            )
+            axes.fill_between(source, low, high, color=colour, alpha=0.16 if target else 0.08, linewidth=0)
+            (entries[label],) = axes.plot(
+                source, median, color=colour, linestyle=dashes, linewidth=2 if target else 1.2
+            )
+        title = result.binnings[feature].title if feature in result.binnings else feature
+        axes.set(xlabel=plain(f"{title} in the source"), ylabel="Shift", xmargin=0)
+    pads[-1].set_axis_off()
+    legend(pads[-1], entries, "center left")
+    return figure

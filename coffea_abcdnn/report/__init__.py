@@ -1,0 +1,1 @@
+"""A result as text, histograms and a web page."""

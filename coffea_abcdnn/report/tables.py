@@ -1,0 +1,83 @@
+"""The tables that the terminal, the notebook and the page share, as text."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from coffea_abcdnn.prediction.template import source_label
+from coffea_abcdnn.report.summary import summary, with_error
+from coffea_abcdnn.validation import Assessment
+from coffea_abcdnn.validation.verdict import p_text
+
+__all__ = ["Table", "budget_tables", "closure_tables", "control_table", "yield_table"]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column names the row. Rows in `alarming` stand out."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    alarming: Sequence[int] = ()
+
+
+def _count(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 or value == round(value) else f"{value:.3g}"
+
+
+def yield_table(result: Assessment) -> Table:
+    regions = summary(result)["signal_regions"]
+    columns = list(regions.values())
+    rows = [["Prediction", *(with_error(each["yield"]["value"], each["yield"]["error"]) for each in columns)]]
+    for group, role in (("backgrounds", "fixed"), ("signals", "signal")):
+        rows += [[f"{name} ({role})", *(_count(each[group][name]) for each in columns)] for name in columns[0][group]]
+    rows.append(["Data", *(_count(each["observed"]) if "observed" in each else "blind" for each in columns)])
+    titles = [f"{name} ({each['cells'][0]})" if len(each["cells"]) == 1 else name for name, each in regions.items()]
+    return Table("Yields", ["Events", *titles], rows)
+
+
+def budget_tables(result: Assessment) -> Iterator[Table]:
+    """For each signal region, each source's relative effect on the yield and on each feature's shape."""
+    regions = summary(result)["signal_regions"]
+    for name, region in regions.items():
+        rates = {
+            source.removeprefix("yield_"): abs(rate) for source, rate in region["yield"]["relative_errors"].items()
+        }
+        columns = [{**rates, "total": math.hypot(*rates.values())}, *region["shape_errors"].values()]
+        sources = dict.fromkeys(source for column in columns for source in column if source != "total")
+        rows = [
+            [source_label(source), *(f"{column[source]:.1%}" if column.get(source) else "–" for column in columns)]
+            for source in (*sources, "total")
+        ]
+        title = "Uncertainty" + (f" in {name}" if len(regions) > 1 else "")
+        yield Table(title, ["Source", "yield", *region["shape_errors"]], rows)
+
+
+def closure_tables(result: Assessment, *, brief: bool = False) -> Iterator[Table]:
+    """One for each held-out region. `brief` keeps only the least likely of its correlations."""
+    validation = result.validation
+    for region, group in itertools.groupby(validation.checks, lambda check: check.region):
+        checks = list(group)
+        pairs = sorted((check for check in checks if check.kind == "correlation"), key=lambda check: check.p_value)
+        checks = [check for check in checks if not (brief and check in pairs[1:])]
+        failed = [index for index, check in enumerate(checks) if validation.fails(check)]
+        rows = [
+            [check.subject, check.difference, p_text(check.p_value), "FAIL" if index in failed else "ok"]
+            for index, check in enumerate(checks)
+        ]
+        yield Table(f"Closure in {region}", ["Test", "Difference", "p-value", "Result"], rows, failed)
+
+
+def control_table(result: Assessment) -> Table:
+    regions = result.control_regions
+    fixed = any(region.background for region in regions)
+    signals = list(regions[0].signals) if regions else []
+    header = ["Region", "Data", *["Fixed backgrounds"] * fixed, *(f"{name} / data" for name in signals)]
+    rows = [
+        [region.label, _count(region.data), *[_count(region.background)] * fixed]
+        + [f"{100 * share:.2g}%" if abs(share) < 0.1 else f"{share:.0%}" for share in region.contamination.values()]
+        for region in regions
+    ]
+    return Table("Control regions", header, rows)

@@ -1,0 +1,113 @@
+"""An estimate with its validation, and the samples that stand beside it in the signal regions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from coffea_abcdnn.columns import Columns
+from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.prediction import Background, Binning, Estimate, Prediction, Template, Yield
+from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.validation.comparison import HeldOut
+from coffea_abcdnn.validation.control import ControlRegion
+from coffea_abcdnn.validation.nonclosure import widened
+from coffea_abcdnn.validation.verdict import Validation, validate
+
+__all__ = ["Assessment", "SignalRegion"]
+
+
+@dataclass(frozen=True)
+class SignalRegion:
+    """Everything in a signal region but the prediction. `observed` is None while blind.
+
+    `reference` is extended ABCD's prediction of each feature, where that is not the method itself.
+    """
+
+    backgrounds: Mapping[str, Background]
+    signals: Mapping[str, Columns]
+    observed: Columns | None
+    reference: Mapping[str, Template]
+
+    def background_templates(self, binning: Binning) -> dict[str, Template]:
+        return {
+            name: replace(
+                binning.fill(each.events), rates={f"norm_{name}": each.uncertainty} if each.uncertainty else {}
+            )
+            for name, each in self.backgrounds.items()
+        }
+
+    def signal_templates(self, binning: Binning) -> dict[str, Template]:
+        return {name: binning.fill(events) for name, events in self.signals.items()}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Assessment:
+    """What the figures, the report and the fits are made from. Users meet it as `Result`."""
+
+    name: str
+    estimate: Estimate
+    regions: Regions | None
+    binnings: Mapping[str, Binning]
+    observable: str
+    signal_regions: Mapping[str, SignalRegion]
+    control_regions: tuple[ControlRegion, ...]
+    record: Mapping[str, Any]
+
+    @cached_property
+    def held_out(self) -> tuple[HeldOut, ...]:
+        return tuple(map(HeldOut, self.estimate.closures))
+
+    @cached_property
+    def validation(self) -> Validation:
+        return validate(self.held_out, list(self.binnings))
+
+    @property
+    def passed(self) -> bool | None:
+        """The verdict. None where no region could be held out."""
+        return self.validation.passed
+
+    @property
+    def blind(self) -> bool:
+        return all(region.observed is None for region in self.signal_regions.values())
+
+    @cached_property
+    def predictions(self) -> dict[str, Prediction]:
+        """By signal region, with non-closure in their uncertainty."""
+        return {name: widened(each, self.held_out) for name, each in self.estimate.predictions.items()}
+
+    @property
+    def prediction(self) -> Prediction:
+        """That of the only signal region."""
+        return self.predictions[self.region_name(None)]
+
+    @cached_property
+    def templates(self) -> dict[str, dict[str, Template]]:
+        """By signal region and feature, in the run's own bins."""
+        return {
+            region: {name: prediction.template(binning) for name, binning in self.binnings.items()}
+            for region, prediction in self.predictions.items()
+        }
+
+    @property
+    def total(self) -> Yield:
+        """The yield of all signal regions together, with each nuisance parameter shared between them."""
+        totals = [prediction.total for prediction in self.predictions.values()]
+        value = math.fsum(total.value for total in totals)
+        names = dict.fromkeys(name for total in totals for name in total.rates)
+        return Yield(value, {name: sum(t.value * t.rates.get(name, 0.0) for t in totals) / value for name in names})
+
+    def region_name(self, region: str | None) -> str:
+        """Check a signal region's name. None means the only one."""
+        names = list(self.signal_regions)
+        if region is None and len(names) > 1:
+            raise InputError(f"There are several signal regions, so name one: {', '.join(names)}.")
+        if region is not None and region not in names:
+            raise InputError(f"There is no signal region {region!r}. {suggest(region, names)}")
+        return names[0] if region is None else region
+
+    def binning(self, feature: str) -> Binning:
+        if feature not in self.binnings:
+            raise InputError(f"There is no feature {feature!r}. {suggest(feature, self.binnings)}")
+        return self.binnings[feature]

@@ -1,0 +1,87 @@
+"""What each control region holds: its data, the model fitted to them, and any signal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from coffea_abcdnn.columns import Columns, concatenate, length, scaled, take, weights
+from coffea_abcdnn.prediction import Binning, Estimate, Samples, Template, default_binning
+from coffea_abcdnn.prediction.binning import thinned
+from coffea_abcdnn.regions import Regions
+
+__all__ = ["ControlRegion", "control_regions", "covering", "split"]
+
+_MOST_OUTSIDE = 0.1  # the share of events beyond a binning's range at which a plot needs other bins
+
+
+@dataclass(frozen=True)
+class ControlRegion:
+    """`histograms[feature]` holds "data", and "background", "fitted" and "source" where they exist.
+
+    The last two have the total of the data less the background. `signals` are yields.
+    """
+
+    label: str
+    cell: int
+    data: float
+    background: float
+    signals: Mapping[str, float]
+    histograms: Mapping[str, Mapping[str, Template]]
+
+    @property
+    def contamination(self) -> dict[str, float]:
+        """Each signal's yield as a share of the data that the method learns from."""
+        learned = max(self.data - self.background, 1.0)
+        return {name: signal / learned for name, signal in self.signals.items()}
+
+
+def split(table: Columns, regions: Regions, groups: Mapping[str, tuple[int, ...]]) -> dict[str, Columns]:
+    """The rows in each named group of cells."""
+    cells = regions.cells(table)
+    return {name: take(table, np.flatnonzero(np.isin(cells, group))) for name, group in groups.items()}
+
+
+def covering(binning: Binning, *samples: Columns) -> Binning:
+    """The binning itself if it spans each sample, and otherwise bins that span them all."""
+    thin = [thinned(sample, 10_000) for sample in samples if length(sample)]
+    values = [binning.values(sample) for sample in thin]
+    # The outer bins may hold a spike on purpose, so ask about the values and not about the events.
+    outside = (np.mean((u < binning.edges[0]) | (u > binning.edges[-1])) for u in map(np.unique, values))
+    if max(outside, default=0) <= _MOST_OUTSIDE or len(np.unique(np.concatenate(values))) <= 2 * binning.size:
+        return binning
+    pooled = {
+        binning.name: np.concatenate(values),
+        "weight": np.concatenate([np.full(len(v), 1 / len(v)) for v in values]),
+    }
+    return Binning(binning.observable, default_binning(binning.name, pooled).edges, binning.label)
+
+
+def control_regions(
+    estimate: Estimate, samples: Samples, regions: Regions, binnings: Mapping[str, Binning]
+) -> tuple[ControlRegion, ...]:
+    groups = {regions.label(cell): (cell,) for cell in regions.control}
+    data = split(samples.data, regions, groups)
+    tables = [scaled(background.events, 1.0) for background in samples.backgrounds.values()]
+    background = split(concatenate(tables), regions, groups) if tables else {}
+    signals = {name: split(table, regions, groups) for name, table in samples.signals.items()}
+    predicted = [thinned(prediction.shape.events(), 10_000) for prediction in estimate.predictions.values()]
+    binnings = {name: covering(binning, *data.values(), *predicted) for name, binning in binnings.items()}
+    source = {name: binning.fill(estimate.source) for name, binning in binnings.items()} if estimate.source else {}
+
+    def histograms(label: str, name: str, target: float) -> dict[str, Template]:
+        binning = binnings[name]
+        counted = {
+            kind: binning.fill(parts[label]) for kind, parts in (("data", data), ("background", background)) if parts
+        }
+        models = {"fitted": binning.fill(estimate.fitted[label])} if label in estimate.fitted else {}
+        models |= {"source": source[name]} if source else {}
+        return counted | {kind: each.scaled(target / each.total) for kind, each in models.items() if each.total > 0}
+
+    def region(label: str, cell: int) -> ControlRegion:
+        count, known = (float(weights(parts.get(label, {})).sum()) for parts in (data, background))
+        yields = {name: float(weights(parts[label]).sum()) for name, parts in signals.items()}
+        filled = {name: histograms(label, name, count - known) for name in binnings}
+        return ControlRegion(label, cell, count, known, yields, filled)
+
+    return tuple(region(label, cell) for label, (cell,) in groups.items())

@@ -1,0 +1,112 @@
+"""All closure tests of an estimate, and the one verdict that they give."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coffea_abcdnn.validation.comparison import HeldOut
+from coffea_abcdnn.validation.joint import Standardiser, classifier_test, correlation_test
+
+__all__ = ["LEVEL", "Check", "Validation", "p_text", "validate"]
+
+LEVEL = 0.05
+"""How often, at most, the verdict fails a prediction that is right."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One test in one held-out region. `size` says how large the difference is, and depends on `kind`.
+
+    yield: data over prediction, less one. shape: the RMS of that over quantile bins, noise included.
+    correlation: the data's coefficient less the prediction's. classifier: its ROC area on its training sample.
+    """
+
+    region: str
+    kind: str
+    features: tuple[str, ...]
+    size: float
+    p_value: float
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kind} of {' and '.join(self.features)}" if self.features else self.kind
+
+    @property
+    def difference(self) -> str:
+        formats = {"yield": "{:+.1%}", "shape": "{:.1%} RMS", "correlation": "Δρ {:+.3f}", "classifier": "AUC {:.3f}"}
+        return formats[self.kind].format(self.size)
+
+
+@dataclass(frozen=True)
+class Validation:
+    checks: tuple[Check, ...]
+
+    def adjusted(self, check: Check) -> float:
+        """The chance that any of the tests would give so small a p-value (Šidák)."""
+        return -math.expm1(len(self.checks) * math.log1p(-check.p_value)) if check.p_value < 1 else 1.0
+
+    def fails(self, check: Check) -> bool:
+        return self.adjusted(check) < LEVEL
+
+    @property
+    def p_value(self) -> float | None:
+        return min(map(self.adjusted, self.checks), default=None)
+
+    @property
+    def passed(self) -> bool | None:
+        """None where there was no region to hold out."""
+        return not any(map(self.fails, self.checks)) if self.checks else None
+
+    @property
+    def verdict(self) -> str:
+        return {True: "passed", False: "failed", None: "not validated"}[self.passed]
+
+    @property
+    def explanation(self) -> str:
+        if not self.checks:
+            return (
+                "No region could be held out, so nothing tests the method's assumption and the uncertainty "
+                "holds no non-closure. Add a control or validation region."
+            )
+        tests = f"{len(self.checks)} tests" if len(self.checks) > 1 else "1 test"
+        overall = f"overall p-value {p_text(self.p_value or 0)}"
+        if self.passed:
+            return f"The held-out data agree with their prediction ({tests}, {overall})."
+        failed = sorted(filter(self.fails, self.checks), key=lambda check: check.p_value)
+        subjects = list(dict.fromkeys(check.subject for check in failed))
+        more = f" and {len(subjects) - 3} more" if len(subjects) > 3 else ""
+        return (
+            f"The held-out data differ from their prediction in: {', '.join(subjects[:3])}{more} ({tests}, {overall}). "
+            "The uncertainty of every observable that shows the difference is widened to cover it."
+        )
+
+
+def p_text(p_value: float) -> str:
+    return f"{p_value:.2g}" if p_value >= 1e-9 else "< 1e-9"
+
+
+def validate(held_out: Sequence[HeldOut], features: Sequence[str]) -> Validation:
+    return Validation(tuple(check for held in held_out for check in _checks(held, features)))
+
+
+def _checks(held: HeldOut, features: Sequence[str]) -> Iterator[Check]:
+    region = held.closure.region
+    # A prediction that is normalised to these very data has no yield to test.
+    if abs(held.excess) > 1e-6 or held.closure.prediction.total.rates:
+        yield Check(region, "yield", (), held.excess, held.test_yield().p_value)
+    if not held.has_shape:
+        return
+    for name in features:
+        comparison = held.compare_quantiles(name)
+        size = math.sqrt(np.sum(comparison.residual**2 / comparison.pooled) / comparison.pooled.sum())
+        yield Check(region, "shape", (name,), size, comparison.test().p_value)
+    standard = Standardiser(held.sample, features)
+    change = standard.correlations(held.closure.observed) - standard.correlations(held.sample)
+    for (i, first), (j, second) in itertools.combinations(enumerate(features), 2):
+        p_value = correlation_test(held, standard, first, second).p_value
+        yield Check(region, "correlation", (first, second), float(change[i, j]), p_value)
+    test, area = classifier_test(held, standard)
+    yield Check(region, "classifier", (), area, test.p_value)

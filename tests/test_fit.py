@@ -1,0 +1,213 @@
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pyhf
+import pytest
+import uproot
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.fit import Channel, measure, write_fit
+from coffea_abcdnn.fit.model import identifier
+from coffea_abcdnn.prediction import Template
+
+pytestmark = pytest.mark.filterwarnings("ignore:jsonschema.RefResolver:DeprecationWarning")
+
+EDGES = np.array([0.0, 1, 2, 4])
+
+
+def template(values, variances=(0, 0, 0), shapes=None, **rates):
+    shapes = {name: np.array(shift, float) for name, shift in (shapes or {}).items()}
+    return Template(EDGES, np.array(values, float), np.array(variances, float), shapes, rates)
+
+
+PREDICTION = template(
+    [9000, 4000, 1000],
+    [900, 400, 300],
+    {"stat_0": [-90, 40, 50], "nonclosure": [30, -70, 40], "norm_top": [-20, 15, 5], "jes": [-9, 4, 5]},
+    yield_stat=0.02,
+    norm_top=-0.01,
+)
+CHANNEL = Channel(
+    "2018",
+    None,
+    PREDICTION,
+    {"top": template([700, 500, 200], [70, 50, 20], norm_top=0.1)},
+    {"X": template([0, 60, 90], [0, 1, 1])},
+)
+
+
+def read_datacard(folder):
+    """Apply the rules of Combine's manual, and return its processes and nuisance parameters."""
+    text = (folder / "datacard.txt").read_bytes().decode("ascii")
+    lines = [line.split() for line in text.splitlines() if not line.startswith(("#", "-"))]
+    imax, jmax, kmax, shapes, channels, observations, bins, names, numbers, rates, *nuisances, auto = lines
+    assert [line[0] for line in lines[:10]] == [
+        "imax",
+        "jmax",
+        "kmax",
+        "shapes",
+        "bin",
+        "observation",
+        "bin",
+        "process",
+        "process",
+        "rate",
+    ]
+    assert (int(imax[1]), int(jmax[1]), int(kmax[1])) == (len(channels) - 1, len(set(names[1:])) - 1, len(nuisances))
+    assert auto[:2] == ["*", "autoMCStats"]
+    assert min(map(int, numbers[1:])) <= 0 < max(map(int, numbers[1:]))
+    assert len(set(zip(names[1:], numbers[1:], strict=True))) == len(set(numbers[1:])) == len(set(names[1:]))
+    assert all(re.fullmatch(r"[A-Za-z]\w*", word) for word in [*bins, *names, *(line[0] for line in nuisances)])
+    file = uproot.open(folder / shapes[3])
+
+    def contents(channel, process, systematic=None):
+        pattern = shapes[5].replace("$SYSTEMATIC", systematic) if systematic else shapes[4]
+        histogram = file[pattern.replace("$CHANNEL", channel).replace("$PROCESS", process)]
+        assert histogram.classname == "TH1D"
+        assert not histogram.values(flow=True)[[0, -1]].any()
+        assert (histogram.values() >= 0).all()
+        assert process == "data_obs" or histogram.values().sum() > 0
+        return histogram.values()
+
+    for channel, observation in zip(channels[1:], observations[1:], strict=True):
+        assert contents(channel, "data_obs").sum() == pytest.approx(float(observation), rel=1e-10)
+    model = {}
+    for at, key in enumerate(zip(bins[1:], names[1:], strict=True)):
+        nominal = contents(*key)
+        assert nominal.sum() == pytest.approx(float(rates[at + 1]), rel=1e-10)
+        model[key] = {"nominal": nominal, "signal": int(numbers[at + 1]) <= 0}
+        for name, kind, *effects in nuisances:
+            assert len(effects) == len(bins) - 1
+            if effects[at] != "-":
+                model[key][name] = (
+                    [contents(*key, name + side) for side in ("Up", "Down")]
+                    if kind == "shape"
+                    else [nominal * float(effects[at]) ** sign for sign in (1, -1)]
+                )
+    file.close()
+    return model, [line[0] for line in nuisances]
+
+
+def read_workspace(folder):
+    return pyhf.Workspace(json.loads((folder / "workspace.json").read_text()))
+
+
+def assert_tools_agree(folder):
+    card, nuisances = read_datacard(folder)
+    model = read_workspace(folder).model()
+    for name in nuisances:
+        for side, sign in enumerate((1, -1)):
+            parameters = np.array(model.config.suggested_init())
+            parameters[model.config.par_slice(name)] = sign
+            expected = model.expected_actualdata(parameters)
+            for channel, bins in model.config.channel_slices.items():
+                parts = [p[name][side] if name in p else p["nominal"] for (c, _), p in card.items() if c == channel]
+                np.testing.assert_allclose(expected[bins], np.sum(parts, axis=0), rtol=1e-6)
+    return card, nuisances
+
+
+def test_both_tools_get_the_same_model_and_it_is_the_templates(tmp_path):
+    write_fit([CHANNEL], tmp_path)
+    card, nuisances = assert_tools_agree(tmp_path)
+    assert set(nuisances) == {"ch2018_stat_0", "ch2018_nonclosure", "ch2018_yield_stat", "norm_top", "jes"}
+    np.testing.assert_allclose(card["ch2018", "prediction"]["ch2018_stat_0"], [[8910, 4040, 1050], [9090, 3960, 950]])
+    np.testing.assert_allclose(card["ch2018", "prediction"]["norm_top"][0], np.array([8980, 4015, 1005]) / 1.01)
+    np.testing.assert_allclose(card["ch2018", "top"]["norm_top"][0], [770, 550, 220])
+    assert read_workspace(tmp_path).observations["ch2018"] == [9700, 4500, 1200]
+    with uproot.open(tmp_path / "shapes.root") as file:
+        assert file["ch2018/prediction"].variances().tolist() == [900, 400, 300]
+        assert file["ch2018/prediction"].axis().edges().tolist() == EDGES.tolist()
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+def test_the_fit_equals_the_closed_form_however_the_signal_is_normalised(tmp_path, scale):
+    signal = np.array([0, 60, 90]) * scale
+    write_fit([replace(CHANNEL, signals={"X": template(signal)})], tmp_path)
+    top = CHANNEL.backgrounds["top"]
+    shifts = {**PREDICTION.shifts(), "norm_top": PREDICTION.shifts()["norm_top"] + 0.1 * top.values}
+    covariance = np.diag(PREDICTION.values + top.values + PREDICTION.variances + top.variances)
+    covariance += sum(np.outer(shift, shift) for shift in shifts.values())
+    error = (signal @ np.linalg.solve(covariance, signal)) ** -0.5
+    result = measure(tmp_path)
+    assert result.asimov
+    assert abs(result.mu) < 0.02 * error
+    assert result.error == pytest.approx(error, rel=0.03)
+    band = [error * (stats.norm.isf(0.05 * stats.norm.cdf(n)) + n) for n in range(-2, 3)]
+    assert result.expected_limits == pytest.approx(band, rel=0.04)
+    assert "Observed" not in str(result)
+
+
+def test_an_excess_is_measured(tmp_path):
+    write_fit([replace(CHANNEL, observed=template([9700, 4500 + 360, 1200 + 540]))], tmp_path)
+    result = measure(tmp_path / "workspace.json")
+    assert result.mu == pytest.approx(6, abs=0.05)
+    assert result.limit == pytest.approx(6 + 1.645 * result.error, rel=0.02)
+    assert "Observed limit" in str(result)
+
+
+def test_pyhf_s_own_command_line_takes_a_run_without_signal(tmp_path):
+    write_fit([replace(CHANNEL, signals={}, backgrounds={})], tmp_path)
+    assert assert_tools_agree(tmp_path)[0]["ch2018", "placeholder"]["signal"]
+    command = [sys.executable, "-c", "from pyhf.cli import cli; cli()", "cls", str(tmp_path / "workspace.json")]
+    answer = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert answer["CLs_obs"] == pytest.approx(2 * stats.norm.sf(1), abs=0.04)
+
+
+def test_one_event_in_an_empty_bin_is_no_discovery(tmp_path):
+    channel = Channel(
+        "c", None, template([50, -2, 0], [50, 9, 0]), {}, {"X": template([0, 0, 3])}, template([48, 0, 1])
+    )
+    write_fit([channel], tmp_path)
+    assert read_datacard(tmp_path)[0]["c", "prediction"]["nominal"].sum() == pytest.approx(48)
+    workspace = read_workspace(tmp_path)
+    model = workspace.model()
+    assert pyhf.infer.hypotest(0, workspace.data(model), model, test_stat="q0") > 0.1
+
+
+contents = st.lists(st.sampled_from([-3.0, 0.0, 1e-4, 2.0, 500.0]), min_size=3, max_size=3)
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(contents.filter(lambda values: sum(values) > 0), contents, contents, contents, st.floats(-3, 3))
+def test_any_templates_give_a_valid_model(tmp_path_factory, predicted, background, signal, shift, rate):
+    prediction = template(predicted, np.abs(predicted), {"nonclosure": shift - np.mean(shift)}, yield_stat=rate)
+    others = {"b": template(background, np.abs(background), norm_b=0.2)}, {"s": template(signal, np.abs(signal))}
+    write_fit([Channel("c", None, prediction, *others)], folder := tmp_path_factory.mktemp("fit"))
+    assert (assert_tools_agree(folder)[0]["c", "prediction"]["nominal"] > 0).all()
+
+
+def test_runs_share_backgrounds_and_shifts_but_not_their_own_uncertainties(tmp_path):
+    channels = [replace(CHANNEL, run="a", region="low"), replace(CHANNEL, run="a", region="high")]
+    write_fit([*channels, replace(CHANNEL, run="b", signals={})], tmp_path)
+    own = {f"{run}_{name}" for run in "ab" for name in ("nonclosure", "yield_stat")}
+    expected = {"norm_top", "jes", "a_low_stat_0", "a_high_stat_0", "b_stat_0", *own}
+    assert set(assert_tools_agree(tmp_path)[1]) == expected
+    with pytest.raises(InputError, match="blind"):
+        write_fit([CHANNEL, replace(CHANNEL, run="b", observed=PREDICTION)], tmp_path)
+
+
+def test_names_stay_single_words_and_rival_signals_get_their_own_fits(tmp_path):
+    names = ["t t", "t_t", "data_obs", "prediction", "$MASS\nrate 1", "../x", "ħ", "0"]
+    signals = {name + "!": CHANNEL.signals["X"] for name in names[4:6]}
+    backgrounds = {name: template([1, 2, 3], **{f"norm_{name}": 0.1}) for name in names}
+    write_fit([Channel("# run *", None, PREDICTION, backgrounds, signals)], tmp_path / "fit")
+    assert len(assert_tools_agree(tmp_path / "fit")[0]) == len(names) + 3
+    alone = [read_datacard(folder)[0] for folder in (tmp_path / "fit/signals").iterdir()]
+    assert [sum(process["signal"] for process in card.values()) for card in alone] == [1, 1]
+    assert identifier("ttbar_2") == "ttbar_2"
+
+
+def test_a_folder_or_file_that_is_no_workspace_is_named(tmp_path):
+    with pytest.raises(InputError, match="holds no workspace"):
+        measure(tmp_path)
+    for text in ("imax 1", "{}", "[1]"):
+        (tmp_path / "file").write_text(text)
+        with pytest.raises(InputError, match="not a pyhf workspace"):
+            measure(tmp_path / "file")

@@ -1,0 +1,178 @@
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from coffea_abcdnn.columns import concatenate, scaled
+from coffea_abcdnn.prediction import Binning, Closure, EventShape, Prediction, Shape, Template, Yield, replica_spread
+from coffea_abcdnn.validation import HeldOut, validate, widened
+from coffea_abcdnn.validation.significance import discrepancy, quadratic_tail
+
+
+def draw(rng, size, shift=0.0, correlation=0.3):
+    x, noise = rng.normal(size=(2, size))
+    return {"x": x + shift, "y": np.exp(correlation * x + np.sqrt(1 - correlation**2) * noise)}
+
+
+def counted(table):
+    size = len(table["x"])
+    return Prediction(Yield(size, {"yield_stat": size**-0.5}), EventShape(table))
+
+
+@dataclass(frozen=True)
+class Ensemble(Shape):
+    """Errors of low rank, known only through a few members: tilts of the same events."""
+
+    table: dict
+    tilts: np.ndarray
+
+    def weights(self):
+        x, z = self.table["x"], np.log(self.table["y"])
+        return np.exp(self.tilts @ np.stack([x, z, x * x / 2, x * z]))
+
+    def events(self):
+        return scaled(self.table, self.weights().mean(axis=0))
+
+    def template(self, binning):
+        index, nominal = binning.index(self.table), binning.fill(self.events())
+        replicas = np.array([np.bincount(index, weight, binning.size) for weight in self.weights()])
+        spread = replica_spread(replicas, nominal.total)
+        return Template(binning.edges, nominal.values, nominal.variances, spread=spread, members=len(replicas))
+
+
+def plain_closure(rng):
+    return Closure("v", counted(draw(rng, rng.poisson(2000))), draw(rng, rng.poisson(2000)))
+
+
+def subtracted_closure(rng):
+    data = concatenate([draw(rng, rng.poisson(2000)), draw(rng, rng.poisson(800), 1.0)])
+    observed = concatenate([scaled(data, 1.0), scaled(draw(rng, rng.poisson(1600), 1.0), -0.5)])
+    return Closure("v", counted(draw(rng, rng.poisson(2000))), observed)
+
+
+def ensemble_closure(rng):
+    tilts = rng.normal(0, 0.04, 4) + rng.normal(0, 0.04, (8, 4))
+    prediction = Prediction(Yield(3000, {"yield_stat": 0.05}), Ensemble(draw(rng, 6000), tilts))
+    return Closure("v", prediction, draw(rng, rng.poisson(3000 * rng.lognormal(0, 0.05))))
+
+
+@pytest.mark.parametrize("dof", [1, 2, 9, 60])
+@pytest.mark.parametrize("p", [0.99, 0.6, 0.3, 0.05, 1e-3, 1e-7])
+def test_tail_probabilities_match_closed_forms(dof, p):
+    assert quadratic_tail(np.full(dof, 3.0), 3 * stats.chi2.isf(p, dof)) == pytest.approx(p, rel=0.1)
+    assert quadratic_tail(np.ones(dof), dof * stats.f.isf(p, dof, 15), 15) == pytest.approx(p, rel=0.12)
+
+
+def test_tail_probability_is_continuous_at_the_mean():
+    assert quadratic_tail(np.ones(9), 9.0) == pytest.approx(stats.chi2.sf(9, 9), abs=0.002)
+
+
+@pytest.mark.parametrize("strengths", [np.ones(30), 0.5 ** np.arange(30)])
+def test_p_values_survive_a_covariance_from_fewer_members_than_bins(strengths):
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(1500, 13, 30)) * np.sqrt(strengths)
+    p = np.array([discrepancy(each[0], np.zeros((30, 30)), np.cov(each[1:].T), 12).p_value for each in draws])
+    assert 0.03 < (p < 0.05).mean() < 0.08
+    assert 0.44 < (p < 0.5).mean() < 0.56
+
+
+@pytest.mark.parametrize("closure", [plain_closure, subtracted_closure, ensemble_closure])
+def test_p_values_are_uniform_when_the_prediction_is_right(closure):
+    rng = np.random.default_rng(1)
+    runs = [validate([HeldOut(closure(rng))], ["x", "y"]) for _ in range(120)]
+    assert [check.kind for check in runs[0].checks] == ["yield", "shape", "shape", "correlation", "classifier"]
+    for p_values in np.array([[check.p_value for check in run.checks] for run in runs]).T:
+        assert stats.kstest(p_values, "uniform").pvalue > 0.002
+    assert np.mean([not run.passed for run in runs]) <= 0.1
+
+
+def failures(predicted, observed, features=("x", "y")):
+    validation = validate([HeldOut(Closure("v", counted(predicted), observed))], features)
+    return {check.subject for check in validation.checks if validation.fails(check)}
+
+
+def test_each_test_sees_its_own_kind_of_fault():
+    rng = np.random.default_rng(2)
+    assert failures(draw(rng, 5000), draw(rng, 5600)) == {"yield"}
+    assert failures(draw(rng, 5000), draw(rng, 5000, shift=0.2)) == {"shape of x", "classifier"}
+    assert failures(draw(rng, 5000), draw(rng, 5000, correlation=0.5)) == {"correlation of x and y", "classifier"}
+    independent, parity = (dict(zip("xyz", rng.normal(size=(3, 5000)), strict=True)) for _ in range(2))
+    parity["z"][:1500] = (np.abs(parity["z"]) * np.sign(parity["x"] * parity["y"]))[:1500]
+    assert failures(independent, parity, "xyz") == {"classifier"}
+
+
+def test_integers_spikes_and_constants_are_tested_as_they_are():
+    rng = np.random.default_rng(3)
+
+    def table(missing):
+        spiked = np.where(rng.random(4000) < missing, -999, rng.random(4000)).astype(np.float32)
+        return {"x": rng.poisson(0.7, 4000), "y": spiked, "c": np.ones(4000), "flag": rng.random(4000) < 0.1}
+
+    assert failures(table(0.3), table(0.3), ["x", "y", "c", "flag"]) == set()
+    assert "shape of y" in failures(table(0.3), table(0.37), ["x", "y", "c", "flag"])
+    assert failures(table(0.3), table(0.3), ["c"]) == set()
+
+
+@pytest.mark.parametrize("size", [0, 1, 30])
+def test_a_nearly_empty_region_tests_the_yield_alone(size):
+    rng = np.random.default_rng(4)
+    held = [HeldOut(Closure("v", counted(draw(rng, 30)), draw(rng, size)))]
+    validation = validate(held, ["x", "y"])
+    assert [check.kind for check in validation.checks] == ["yield"]
+    assert validation.passed == (size == 30)
+    assert not widened(counted(draw(rng, 30)), held).template(Binning("x", [-1, 0, 1])).shapes
+
+
+def test_no_held_out_region_is_said_plainly():
+    validation = validate([], ["x"])
+    assert (validation.passed, validation.verdict, validation.p_value) == (None, "not validated", None)
+    assert "No region could be held out" in validation.explanation
+
+
+def test_noise_alone_hardly_widens():
+    rng = np.random.default_rng(5)
+    prediction, binning = counted(draw(rng, 2000)), Binning("x", np.linspace(-2, 2, 9))
+    widths = [widened(prediction, [HeldOut(plain_closure(rng))]).template(binning).errors() for _ in range(100)]
+    assert np.mean(widths / prediction.template(binning).errors()) < 1.1
+
+
+@pytest.fixture(scope="module")
+def violated():
+    """Both regions are 0.3σ higher than predicted, and 20% fuller. They do not overlap."""
+    rng = np.random.default_rng(6)
+    held = HeldOut(Closure("v", counted(draw(rng, 50_000)), draw(rng, 60_000, 0.3)))
+    return counted(draw(rng, 200_000, 20.0)), [HeldOut(plain_closure(rng)), held]
+
+
+def test_the_residual_transfers_between_regions_that_do_not_overlap(violated):
+    template = widened(*violated).template(Binning("x", 20 + np.linspace(-2.5, 2.5, 21)))
+    truth = np.diff(np.r_[0, stats.norm.cdf(template.edges[1:-1], 20.3), 1]) * 200_000
+    np.testing.assert_allclose(template.values + template.shapes["nonclosure"], truth, rtol=0.1)
+    assert template.rates["yield_nonclosure"] == pytest.approx(0.2, abs=0.015)
+
+
+def test_non_closure_does_not_depend_on_the_binning_and_spares_what_closes(violated):
+    prediction = widened(*violated)
+    fine, coarse = (prediction.template(Binning(lambda e: e["x"], np.linspace(18, 22, n))) for n in (41, 5))
+    np.testing.assert_allclose(fine.shapes["nonclosure"].reshape(4, 10).sum(axis=1), coarse.shapes["nonclosure"])
+    assert abs(fine.shapes["nonclosure"].sum()) < 1e-6
+    closing = prediction.template(Binning("y", [0, 1, 2, 3]))
+    assert (closing.errors(rates=False) < 0.01 * closing.values).all()
+
+
+def test_what_the_extrapolation_covers_is_not_counted_again(violated):
+    prediction, held = violated
+    binning = Binning("x", np.linspace(18, 22, 9))
+    alone = widened(prediction, held).template(binning)
+
+    class Doubtful(EventShape):
+        def template(self, binning):
+            plain = super().template(binning)
+            doubt = {"extrapolation": -0.6 * alone.shapes["nonclosure"]}
+            return Template(plain.edges, plain.values, plain.variances, doubt)
+
+    total = Yield(prediction.total.value, {**prediction.total.rates, "yield_extrapolation": 0.1})
+    both = widened(Prediction(total, Doubtful(prediction.shape.table)), held).template(binning)
+    np.testing.assert_allclose(both.errors(rates=False), alone.errors(rates=False))
+    assert np.hypot.reduce(list(both.rates.values())) == pytest.approx(np.hypot.reduce(list(alone.rates.values())))
