@@ -3,6 +3,7 @@
 import itertools
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +38,7 @@ class Chunk:
 
 
 class _NanoAOD(nanoevents.NanoAODSchema):  # type: ignore[misc]
-    """Quiet about the branches that a skim leaves out."""
+    """Also for files without event numbers."""
 
     warn_missing_crossrefs = False
     event_ids = ()
@@ -73,7 +74,11 @@ def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | Un
 def _attempt(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:
     schema = _schema_class(chunk.file.schema)
     try:
-        outcome = (_from_root if chunk.file.tree else _from_parquet)(partial(_caught, function, chunk), chunk, schema)
+        with warnings.catch_warnings():
+            # These tell, for every chunk, of branches that the schema passes over.
+            warnings.filterwarnings("ignore", module=r"coffea\.nanoevents\.(mapping|schemas)")
+            read = _from_root if chunk.file.tree else _from_parquet
+            outcome = read(partial(_caught, function, chunk), chunk, schema)
     except Exception as error:
         return UnreadableFile.because(chunk.file.url, error.__cause__ or error)
     if "error" not in outcome:

@@ -23,9 +23,8 @@ class UnreadableFile(InputError):
     def because(cls, url: str, error: BaseException) -> "UnreadableFile":
         if isinstance(error, FileNotFoundError):
             return cls(f"Cannot read {url}: there is no such file.")
-        # Any more of a reader's message could hold a count of entries.
-        reason = str(error).strip().split("\n")[0][:160] if isinstance(error, OSError) else "it is damaged"
-        return cls(f"Cannot read {url}: {reason.rstrip('.')} ({type(error).__name__}).")
+        reason = str(error).strip().split("\n")[0][:160].rstrip(".")
+        return cls(f"Cannot read {url} ({type(error).__name__}: {reason}).")
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,8 @@ def _inspect_root(request: Request, content: str, stamp: str) -> InputFile:
     with uproot.open({request.url: None}) as file:
         name = _tree_name(file, request)
         tree = file[name]
-        columns = set(tree.keys(full_paths=False))
+        # An RNTuple takes a time quadratic in its width to list its keys.
+        columns = set(tree.field_names if hasattr(tree, "field_names") else tree.keys(full_paths=False))
         weight, weight_sum = _weight_column(request, columns, tree.num_entries), None
         if weight == "genWeight" and "Runs" in file:
             recorded = [key for key in ("genEventSumw", "genEventSumw_") if key in file["Runs"].keys()]  # noqa: SIM118

@@ -163,12 +163,11 @@ def _user_errors(context: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        ours = (str(Path(__file__).parents[1]), "<frozen", sys.prefix, sys.base_prefix)
-        own = [frame for frame in frames if not frame.filename.startswith(ours)]
-        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        frames = [(frame.f_globals.get("__file__"), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix)
+        own = [f" ({Path(file).name}, line {line})" for file, line in frames if file and not file.startswith(ours)]
         message = str(error).strip().split("\n")[0][:300]
-        raise InputError(f"{context}{place}: {type(error).__name__}: {message}") from error
+        raise InputError(f"{context}{own[-1] if own else ''}: {type(error).__name__}: {message}") from error
 
 
 @contextmanager

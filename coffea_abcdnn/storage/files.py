@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -32,6 +33,7 @@ __all__ = [
 ]
 
 FORMAT_VERSION = 1
+_BLOCK = 2**23
 
 Location = str | os.PathLike[str]
 
@@ -47,6 +49,7 @@ def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
 
 def exists(location: Location) -> bool:
     system, path = filesystem(location)
+    system.invalidate_cache()  # A worker may have written it since.
     return bool(system.exists(path))
 
 
@@ -72,7 +75,8 @@ def atomic(location: Location) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as scratch:
         yield (local := Path(scratch, "file"))
-        system.put_file(str(local), partial)
+        with local.open("rb") as source, system.open(partial, "wb") as target:
+            shutil.copyfileobj(source, target, _BLOCK)
         system.mv(partial, path)
 
 

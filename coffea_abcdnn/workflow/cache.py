@@ -1,6 +1,7 @@
 """The results of finished steps, each under a hash of all that it depends on."""
 
 import logging
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,11 +45,10 @@ class Cache:
         return self._folder and f"{self._folder}/{key}"
 
     def keys(self) -> set[str]:
-        if self._folder is None:
+        if self._folder is None or not storage.exists(self._folder):
             return set()
         system, path = storage.filesystem(self._folder)
-        system.invalidate_cache()
-        return {name.rsplit("/", 1)[-1] for name in system.ls(path, detail=False)} if system.exists(path) else set()
+        return {name.rsplit("/", 1)[-1] for name in system.ls(path, detail=False)}
 
     def load(self, key: str) -> list[Any]:
         """The value as a list of one, or an empty list if it is absent or damaged."""
@@ -70,4 +70,5 @@ class Cache:
         """Delete what this run has not asked for."""
         for key in self.keys() - self._used:
             system, path = storage.filesystem(f"{self._folder}/{key}")
-            system.rm(path, recursive=True)
+            with suppress(OSError):  # The results are whole by now, and leftovers only take room.
+                system.rm(path, recursive=True)
