@@ -13,6 +13,8 @@ import numpy as np
 from coffea_abcdnn import storage
 from coffea_abcdnn.columns import IDENTITY, Columns, length
 from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.estimates.abcd import predict_by_bin
+from coffea_abcdnn.estimates.target import Target
 from coffea_abcdnn.fit import Channel, write_fit
 from coffea_abcdnn.prediction import Background, Binning, Estimate, Observable, Samples, Template
 from coffea_abcdnn.prediction.base import Axis
@@ -201,10 +203,8 @@ def _extended_abcd(
     """The bin-by-bin prediction to draw beside ABCDnn's, where these samples allow one."""
     if regions is None or not isinstance(estimate.diagnostics, FlowDiagnostics):
         return {}
-    from coffea_abcdnn.estimates.abcd import estimate_abcd
-
     try:
-        predictions = estimate_abcd(samples, regions, binnings).predictions
+        predictions = predict_by_bin(Target.of(samples, regions, binnings), regions, binnings)
         return {
             region: {name: prediction.template(binning) for name, binning in binnings.items()}
             for region, prediction in predictions.items()

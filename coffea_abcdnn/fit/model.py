@@ -10,6 +10,7 @@ import numpy as np
 from coffea_abcdnn.columns import Floats
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.prediction import Template
+from coffea_abcdnn.prediction.template import source_of
 
 __all__ = ["DATA", "PLACEHOLDER", "Channel", "FitChannel", "Process", "Variation", "build_model", "identifier"]
 
@@ -96,7 +97,7 @@ def _fit_channel(channel: Channel) -> FitChannel:
 
 def _processes(channel: Channel, run: str, channel_name: str) -> Iterator[Process]:
     def scoped(nuisance: str) -> str:
-        if nuisance.startswith("stat_"):
+        if source_of(nuisance) != nuisance:  # components are numbered anew in each channel
             return f"{channel_name}_{nuisance}"
         return f"{run}_{identifier(nuisance)}" if _OF_ONE_RUN.fullmatch(nuisance) else identifier(nuisance)
 

@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from coffea_abcdnn.errors import InputError, suggest
-from coffea_abcdnn.plots.panel import Panel, added
+from coffea_abcdnn.plots.panel import Panel, shape_alone
 from coffea_abcdnn.plots.style import GREY, ORANGE, PURPLE, RED, ratio_panels, styled
 from coffea_abcdnn.prediction import Binning, Template
 from coffea_abcdnn.regions import Regions
@@ -34,9 +33,8 @@ def signal_region(result: Assessment, region: str | None = None) -> Figure:
         panel = _signal_panel(pads, result, name, binning, result.templates[name][feature])
         samples = result.signal_regions[name]
         if feature in samples.reference:
-            reference = replace(samples.reference[feature], rates={})
-            fixed = (replace(each, rates={}) for each in samples.background_templates(binning).values())
-            panel.points(added(reference, *fixed), "Extended ABCD", ORANGE, hollow=True)
+            reference = shape_alone(samples.reference[feature], *samples.background_templates(binning).values())
+            panel.points(reference, "Extended ABCD", ORANGE, hollow=True)
         signals = [(key, each) for key, each in samples.signal_templates(binning).items() if each.total > 0]
         for (key, signal), colour in zip(signals[:_MOST_SIGNALS], (RED, PURPLE, GREY), strict=False):
             factor = 10.0 ** math.floor(math.log10(0.7 * panel.total.total / signal.total))

@@ -1,6 +1,7 @@
 """One distribution over its ratio to a prediction."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ from coffea_abcdnn.columns import Floats
 from coffea_abcdnn.plots.style import BLUE, GREY, plain
 from coffea_abcdnn.prediction import Template
 
-__all__ = ["Panel", "added", "legend"]
+__all__ = ["Panel", "legend", "shape_alone"]
 
 _FILLS = ("#b9ac70", "#92dadd", "#a96b59", "#717581")
-_BAND: dict[str, Any] = {"fill": True, "color": "#1c3f94", "alpha": 0.3, "linewidth": 0}
+_DARK = "#1c3f94"
 
 
-def added(first: Template, *others: Template) -> Template:
+def _added(first: Template, *others: Template) -> Template:
     """The sum, with nuisance parameters of the same name moving together."""
     parts = [each.reduced() for each in (first, *others)]
     shifts: dict[str, Floats] = {}
@@ -26,6 +27,11 @@ def added(first: Template, *others: Template) -> Template:
         shifts |= {name: shifts.get(name, 0.0) + shift for name, shift in part.shifts().items()}
     values, variances = np.sum([(part.values, part.variances) for part in parts], axis=0)
     return Template(first.edges, values, variances, shifts)
+
+
+def shape_alone(*parts: Template) -> Template:
+    """Their sum, without the uncertainty of their yields."""
+    return _added(*(replace(part, rates={}) for part in parts))
 
 
 def legend(axes: Axes, entries: Mapping[str, Any], location: str = "upper right", columns: int = 1) -> None:
@@ -48,24 +54,29 @@ class Panel:
     ) -> None:
         self.upper, self.lower = pads
         self.entries: dict[str, Artist | tuple[Artist, ...]] = {}
-        self.total, self._edges = added(prediction, *fixed.values()), prediction.edges
+        self.total, self._edges = _added(prediction, *fixed.values()), prediction.edges
         widths = np.diff(self._edges)
         self._width = float(np.sort(widths)[(len(widths) - 1) // 2])
         self._scale = self._width / widths  # so that a wider bin does not look like a bump
         self._peaks = np.zeros(len(widths))
         self._reach = [0.04]
         height, errors = self.total.values, self.total.errors()
-        fills = zip((label, *fixed), (prediction, *fixed.values()), (BLUE + "70", *_FILLS * len(fixed)), strict=False)
+        fills = zip((label, *fixed), (prediction, *fixed.values()), (BLUE + "58", *_FILLS * len(fixed)), strict=False)
         for name, part, colour in fills:
             self.entries[name] = self._stairs(
                 height, baseline=(height - part.values) * self._scale, fill=True, color=colour, linewidth=0
             )
             height = height - part.values
-        if errors.any():
-            baseline = (self.total.values - errors) * self._scale
-            self.entries["Uncertainty"] = self._stairs(self.total.values + errors, baseline=baseline, **_BAND)
-            relative = np.nan_to_num(self._ratio(errors))
-            self.lower.stairs(1 + relative, self._edges, baseline=1 - relative, **_BAND)
+        self._stairs(self.total.values, baseline=None, color=_DARK, linewidth=0.9)
+        bands = {"Uncertainty": (errors, 0.16 if prediction.rates else 0.3)} if errors.any() else {}
+        if prediction.rates:
+            bands["Shape uncertainty"] = (shape_alone(prediction, *fixed.values()).errors(), 0.3)
+        for name, (width, alpha) in bands.items():
+            style: dict[str, Any] = {"fill": True, "color": _DARK, "alpha": alpha, "linewidth": 0}
+            baseline = (self.total.values - width) * self._scale
+            self.entries[name] = self._stairs(self.total.values + width, baseline=baseline, **style)
+            relative = np.nan_to_num(self._ratio(width))
+            self.lower.stairs(1 + relative, self._edges, baseline=1 - relative, **style)
             self._reach.append(float(np.quantile(relative, 0.85)))
         self.lower.axhline(1, color=GREY, linewidth=0.8)
 
@@ -99,7 +110,7 @@ class Panel:
         self.upper.set_title(plain(title), loc="left")
         self.upper.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], prune="lower"))
         self.lower.set(xlim=limits, ylim=(1 - reach, 1 + reach), xlabel=plain(xlabel), ylabel="Ratio")
-        self.lower.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        self.lower.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], prune="upper"))
         self.lower.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=bool(self._width == 1)))
 
     def _stairs(self, values: Floats, **style: Any) -> Artist:

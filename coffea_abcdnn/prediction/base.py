@@ -95,11 +95,16 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Closure:
-    """A region predicted without its own data, and those data less the known backgrounds."""
+    """A region predicted without its own data, and those data less the known backgrounds.
+
+    `tests_yield` is False where this region's yield needs a cruder formula than the signal region's,
+    so that its error would say nothing about the signal region.
+    """
 
     region: str
     prediction: Prediction
     observed: Columns
+    tests_yield: bool = True
 
 
 @dataclass(frozen=True)

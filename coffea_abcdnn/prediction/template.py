@@ -1,5 +1,6 @@
 """One observable, binned, with its named uncertainties."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from coffea_abcdnn.prediction.covariance import eigen_variations
 if TYPE_CHECKING:
     import hist
 
-__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "source_label", "stacked_hist"]
+__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "source_label", "source_of", "stacked_hist"]
 
 MAX_BINS = 1000
 _SOURCES = {
@@ -122,8 +123,7 @@ class Template:
         own = self.reduced()
         parts = {"stat": own.variances}
         for name, shift in own.shapes.items():
-            source = "stat" if name.startswith("stat_") else name
-            parts[source] = parts.get(source, 0.0) + shift**2
+            parts[source_of(name)] = parts.get(source_of(name), 0.0) + shift**2
         return parts
 
     def scaled(self, factor: float) -> "Template":
@@ -169,6 +169,12 @@ def stacked_hist(
         at = tuple(axis.index(part) for axis, part in zip(categories, key, strict=True))
         result.view()["value"][at], result.view()["variance"][at] = template.values, template.variances
     return result
+
+
+def source_of(nuisance: str) -> str:
+    """The source that a numbered parameter, such as stat_2, is one component of. Any other is its own."""
+    found = re.fullmatch(r"(stat|extrapolation|mixing_[a-z]+)_\d+", nuisance)
+    return found[1] if found else nuisance
 
 
 def source_label(source: str) -> str:

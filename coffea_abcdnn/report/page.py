@@ -82,7 +82,7 @@ def _image(figure: Figure, caption: str, file: str = "") -> _Image:
 def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
     """Each figure's section, file name and caption. One at a time, to bound the memory."""
     for name in result.signal_regions:
-        caption = f"The prediction in {name}. The band is its whole uncertainty. Outer bins hold the overflow."
+        caption = f"The prediction in {name}. Outer bins hold the overflow."
         yield "signal", f"prediction_{name}", caption, plots.signal_region(result, name)
         caption = f"The relative uncertainty of each bin in {name}, by source."
         yield "signal", f"uncertainty_{name}", caption, plots.uncertainties(result, name)

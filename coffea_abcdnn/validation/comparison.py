@@ -10,6 +10,7 @@ import numpy as np
 from coffea_abcdnn.columns import Columns, Floats, effective_size, weights
 from coffea_abcdnn.prediction import Binning, Closure, Observable, Template, at_fixed_total
 from coffea_abcdnn.prediction.binning import quantile_binning, thinned
+from coffea_abcdnn.prediction.template import source_of
 from coffea_abcdnn.validation.significance import Discrepancy, discrepancy
 
 __all__ = ["Comparison", "HeldOut"]
@@ -35,33 +36,61 @@ class Comparison:
         """The contents at which errors are evaluated. Either side's own would understate them where it fell low."""
         return ((self.predicted.values + self.observed.values) / 2).clip(min=self.unit)
 
-    def test(self, modes: Floats | None = None, *, ignoring: Collection[str] = ()) -> Discrepancy:
-        """A χ² test, or with `modes`, as (modes, bins), a test of the residual's projections on them."""
-        predicted, pooled = self.predicted, self.pooled
-        if len(pooled) == 1:
+    def test(self, modes: Floats | None = None) -> Discrepancy:
+        """Test the residual's projections on `modes`, as (modes, bins). By default, on waves of falling weight."""
+        if len(self.pooled) == 1:
             return Discrepancy()
+        waves, power = self._waves()
+        return self._noise().test(waves * np.sqrt(power)[:, None] if modes is None else modes * np.sqrt(self.pooled))
+
+    def real_residual(self, trials: int, ignoring: Collection[str]) -> Floats:
+        """The residual without its noise: each wave keeps the power that its signal is expected to have."""
+        if len(self.pooled) == 1:
+            return np.zeros(1)
+        (waves, power), noise = self._waves(), self._noise(ignoring)
+        signal = power * noise.test(waves * np.sqrt(power)[:, None]).real_excess(trials) / (power @ power)
+        kept = np.sqrt(signal / (signal + 1)) * (waves @ noise.residual)
+        return np.asarray(noise.colour @ (kept @ waves), np.float64)
+
+    def _waves(self) -> tuple[Floats, Floats]:
+        """Orthonormal cosines over the bins, and weights that favour the slow ones, as real faults do."""
+        size = len(self.pooled)
+        cosines = np.cos(np.pi * np.outer(np.arange(size) + 0.5, np.arange(size)) / size)
+        return np.linalg.qr(cosines * np.sqrt(self.pooled)[:, None]).Q.T[1:], 1 / np.arange(1, size)
+
+    def _noise(self, ignoring: Collection[str] = ()) -> "_Whitened":
+        predicted, pooled = self.predicted, self.pooled
         stretch = pooled / predicted.values.clip(pooled / 2, pooled * 2)
         stretch = np.outer(stretch, stretch)
-        shapes = {name: shift for name, shift in predicted.shapes.items() if name not in ignoring}
+        shapes = {name: shift for name, shift in predicted.shapes.items() if source_of(name) not in ignoring}
         ensemble = predicted.spread if predicted.members > 1 else None
         exact = replace(predicted, shapes=shapes, spread=predicted.spread if ensemble is None else None)
         counting = (self.observed.variances + self.unit * (pooled - self.observed.values)).clip(min=self.unit**2)
         known = at_fixed_total(exact.covariance(rates=False) * stretch + np.diag(counting), pooled)
-        estimated = None if ensemble is None else at_fixed_total(ensemble * stretch, pooled)
+        estimated = np.zeros_like(known) if ensemble is None else at_fixed_total(ensemble * stretch, pooled)
         # The metric takes only the ensemble's overall level, so that its noise cannot pick the directions.
-        level = 0.0 if estimated is None else np.diag(estimated) @ (1 / pooled) / (len(pooled) - 1)
-        whiten = _whitening(known + level * at_fixed_total(np.diag(pooled), pooled), pooled)
-        if modes is not None:
-            whiten = (modes * np.sqrt(pooled)) @ whiten
-        estimated = None if estimated is None else whiten @ estimated @ whiten.T
-        return discrepancy(whiten @ self.residual, whiten @ known @ whiten.T, estimated, predicted.members)
+        level = np.diag(estimated) @ (1 / pooled) / (len(pooled) - 1)
+        metric, scale = known + level * at_fixed_total(np.diag(pooled), pooled), np.sqrt(pooled)
+        strengths, directions = np.linalg.eigh(metric / np.outer(scale, scale))
+        roots, directions = np.sqrt(strengths[1:]), directions[:, 1:]  # the first is the total, which is fixed
+        whiten, colour = directions / roots @ directions.T / scale, scale[:, None] * directions * roots @ directions.T
+        known, estimated = (whiten @ part @ whiten.T for part in (known, estimated))
+        return _Whitened(whiten @ self.residual, known, estimated, predicted.members, colour)
 
 
-def _whitening(covariance: Floats, contents: Floats) -> Floats:
-    """The inverse square root, leaving out the total, which is fixed."""
-    scale = np.sqrt(contents)
-    strengths, directions = np.linalg.eigh(covariance / np.outer(scale, scale))
-    return np.asarray((directions[:, 1:] / np.sqrt(strengths[1:])) @ directions[:, 1:].T / scale, np.float64)
+@dataclass(frozen=True)
+class _Whitened:
+    """A residual and its covariance's two parts, in units of the noise. `colour` leads back to bin contents."""
+
+    residual: Floats
+    known: Floats
+    estimated: Floats
+    members: int
+    colour: Floats
+
+    def test(self, modes: Floats) -> Discrepancy:
+        known, estimated = (modes @ part @ modes.T for part in (self.known, self.estimated))
+        return discrepancy(modes @ self.residual, known, estimated, self.members)
 
 
 class HeldOut:
@@ -83,17 +112,23 @@ class HeldOut:
         return self.size >= 2 * LEAST_EVENTS
 
     @property
+    def has_yield(self) -> bool:
+        """Whether the yield is a test. It is not for a prediction that is normalised to these very data."""
+        return self.closure.tests_yield and (abs(self.excess) > 1e-6 or bool(self.closure.prediction.total.rates))
+
+    @property
     def excess(self) -> float:
         """Observed over predicted yield, less one."""
         return self.observed / self.closure.prediction.total.value - 1
 
-    def test_yield(self, *, ignoring: Collection[str] = ()) -> Discrepancy:
+    def test_yield(self, ignoring: Collection[str] = ()) -> Discrepancy:
+        """In units of the predicted yield."""
         total = self.closure.prediction.total
         pooled = max((self.observed + total.value) / 2, self._unit)
         relative = math.hypot(*(rate for name, rate in total.rates.items() if name not in ignoring))
         counting = max(self._squares + self._unit * (pooled - self.observed), self._unit**2)
-        variance = counting + (relative * pooled) ** 2
-        return discrepancy(np.array([self.observed - total.value]), np.array([[variance]]))
+        variance = (counting + (relative * pooled) ** 2) / total.value**2
+        return discrepancy(np.array([self.excess]), np.array([[variance]]))
 
     def compare(self, binning: Binning) -> Comparison:
         predicted = self.closure.prediction.shape.template(binning)

@@ -9,7 +9,8 @@ from scipy.interpolate import PchipInterpolator
 
 from coffea_abcdnn.columns import Columns, Floats
 from coffea_abcdnn.prediction import Binning, Prediction, Shape, Template, Yield
-from coffea_abcdnn.validation.comparison import Comparison, HeldOut
+from coffea_abcdnn.prediction.template import source_of
+from coffea_abcdnn.validation.comparison import HeldOut
 
 __all__ = ["widened"]
 
@@ -22,11 +23,10 @@ def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
     if not held_out:
         return prediction
     total = prediction.total
-    trials = len(held_out)
-    excess = max(
-        (held.excess * held.test_yield(ignoring=[_YIELD_DOUBT]).real_share(trials) for held in held_out), key=abs
-    )
-    if (squared := excess**2 - total.rates.get(_YIELD_DOUBT, 0.0) ** 2) > 0:
+    tested = [held for held in held_out if held.has_yield]
+    found = ((held.test_yield([_YIELD_DOUBT]).real_excess(len(tested)), held.excess) for held in tested)
+    squared, excess = max(found, default=(0.0, 0.0))
+    if (squared := squared - total.rates.get(_YIELD_DOUBT, 0.0) ** 2) > 0:
         total = Yield(total.value, {**total.rates, "yield_nonclosure": math.copysign(math.sqrt(squared), excess)})
     return Prediction(total, _Widened(prediction.shape, [held for held in held_out if held.has_shape]))
 
@@ -43,29 +43,29 @@ class _Widened(Shape):
         template = self.shape.template(binning)
         contents = template.values.clip(min=0)
         metric = np.divide(1, contents, out=np.zeros_like(contents), where=contents > 0)
-        shifts = []
-        for held in self.held_out:
-            comparison = held.compare_quantiles(binning.observable)
-            if share := comparison.test(ignoring=[_SHAPE_DOUBT]).real_share(len(self.held_out)):
-                shifts.append(share * _transferred(comparison, contents))
+        comparisons = (held.compare_quantiles(binning.observable) for held in self.held_out)
+        shifts = (
+            _transferred(each.real_residual(len(self.held_out), [_SHAPE_DOUBT]), each.predicted.values, contents)
+            for each in comparisons
+        )
         shift = max(shifts, key=lambda each: each**2 @ metric, default=np.zeros_like(contents))
         squared = shift**2 @ metric
-        covered = (template.shapes.get(_SHAPE_DOUBT, 0.0) * shift) @ metric
-        if squared <= max(abs(covered), 1e-18 * contents.sum()):
+        doubts = (doubt for name, doubt in template.shapes.items() if source_of(name) == _SHAPE_DOUBT)
+        covered = math.hypot(*((doubt * shift) @ metric for doubt in doubts))  # along the shift, times its length
+        if squared <= max(covered, 1e-18 * contents.sum()):
             return template
-        return replace(
-            template, shapes={**template.shapes, "nonclosure": shift * math.sqrt(1 - (covered / squared) ** 2)}
-        )
+        rest = shift * math.sqrt(1 - (covered / squared) ** 2)
+        return replace(template, shapes={**template.shapes, "nonclosure": rest})
 
 
-def _transferred(comparison: Comparison, contents: Floats) -> Floats:
+def _transferred(residual: Floats, predicted: Floats, contents: Floats) -> Floats:
     """The held-out region's residual, moved quantile for quantile onto other contents.
 
     So the two need not overlap, the total stays fixed, and merging bins just adds their shifts.
     """
-    predicted = comparison.predicted.values.clip(min=0)
+    predicted = predicted.clip(min=0)
     knots, first = np.unique(_cumulative(predicted), return_index=True)
-    gap = np.r_[0, np.cumsum(comparison.residual)][first] / predicted.sum()
+    gap = np.r_[0, np.cumsum(residual)][first] / predicted.sum()
     gap[-1] = 0
     quantiles = _cumulative(contents)
     return np.asarray(np.diff(PchipInterpolator(knots, knots + gap)(quantiles) - quantiles) * contents.sum())

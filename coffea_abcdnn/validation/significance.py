@@ -22,14 +22,13 @@ class Discrepancy:
     expected: float = 0.0
     p_value: float = 1.0
 
-    def real_share(self, trials: int = 1) -> float:
-        """The factor that shrinks the residual to the part which noise does not explain.
+    def real_excess(self, trials: int = 1) -> float:
+        """The part of the statistic that noise does not explain.
 
-        Its square is 1 − expected/statistic, faded out as the p-value nears that of a 1σ
-        fluctuation in `trials` tries. Without the fade, noise alone would widen half of all bands.
+        It fades out as the p-value nears that of a 1σ fluctuation in `trials` tries. Without the
+        fade, noise alone would widen half of all bands.
         """
-        fade = 1 - self.p_value * trials / _ONE_SIGMA
-        return math.sqrt(max(0.0, 1 - self.expected / self.statistic) * fade) if fade > 0 else 0.0
+        return max(0.0, self.statistic - self.expected) * max(0.0, 1 - self.p_value * trials / _ONE_SIGMA)
 
 
 def discrepancy(residual: Floats, known: Floats, estimated: Floats | None = None, members: int = 0) -> Discrepancy:

@@ -73,14 +73,16 @@ class Validation:
             )
         tests = f"{len(self.checks)} tests" if len(self.checks) > 1 else "1 test"
         overall = f"overall p-value {p_text(self.p_value or 0)}"
+        tested = any(check.kind == "yield" for check in self.checks)
+        caveat = "" if tested else " Only shapes could be tested, not the yield."
         if self.passed:
-            return f"The held-out data agree with their prediction ({tests}, {overall})."
+            return f"The held-out data agree with their prediction ({tests}, {overall}).{caveat}"
         failed = sorted(filter(self.fails, self.checks), key=lambda check: check.p_value)
         subjects = list(dict.fromkeys(check.subject for check in failed))
         more = f" and {len(subjects) - 3} more" if len(subjects) > 3 else ""
         return (
             f"The held-out data differ from their prediction in: {', '.join(subjects[:3])}{more} ({tests}, {overall}). "
-            "The uncertainty of every observable that shows the difference is widened to cover it."
+            f"The uncertainty of every observable that shows the difference is widened to cover it.{caveat}"
         )
 
 
@@ -94,8 +96,7 @@ def validate(held_out: Sequence[HeldOut], features: Sequence[str]) -> Validation
 
 def _checks(held: HeldOut, features: Sequence[str]) -> Iterator[Check]:
     region = held.closure.region
-    # A prediction that is normalised to these very data has no yield to test.
-    if abs(held.excess) > 1e-6 or held.closure.prediction.total.rates:
+    if held.has_yield:
         yield Check(region, "yield", (), held.excess, held.test_yield().p_value)
     if not held.has_shape:
         return
