@@ -6,14 +6,31 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from coffea_abcdnn.config import Config
     from coffea_abcdnn.errors import InputError
+    from coffea_abcdnn.fit import measure
     from coffea_abcdnn.hemispheres import Hemispheres
     from coffea_abcdnn.model import Model
-    from coffea_abcdnn.prediction import Binning, Samples
+    from coffea_abcdnn.prediction import Binning, Prediction, Samples
     from coffea_abcdnn.regions import Regions
-    from coffea_abcdnn.result import Result
-    from coffea_abcdnn.workflow import extract, run
+    from coffea_abcdnn.result import Result, combine
+    from coffea_abcdnn.workflow import Morpher, apply_model, extract, run
 
-__all__ = ["Binning", "Config", "Hemispheres", "InputError", "Model", "Regions", "Result", "Samples", "extract", "run"]
+__all__ = [
+    "Binning",
+    "Config",
+    "Hemispheres",
+    "InputError",
+    "Model",
+    "Morpher",
+    "Prediction",
+    "Regions",
+    "Result",
+    "Samples",
+    "apply_model",
+    "combine",
+    "extract",
+    "measure",
+    "run",
+]
 __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package costs neither coffea nor torch.
@@ -23,10 +40,15 @@ _HOMES = {
     "Hemispheres": "hemispheres",
     "InputError": "errors",
     "Model": "model",
+    "Morpher": "workflow",
+    "Prediction": "prediction",
     "Regions": "regions",
     "Result": "result",
     "Samples": "prediction",
+    "apply_model": "workflow",
+    "combine": "result",
     "extract": "workflow",
+    "measure": "fit",
     "run": "workflow",
 }
 

@@ -75,6 +75,24 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or em
 
 
 @app.command()
+def apply(
+    config: Annotated[Path, typer.Argument(help="A YAML config that lists the simulation.")],
+    model: Annotated[str, typer.Argument(help="A run's model.safetensors.")],
+    output: OutputOption,
+) -> None:
+    """Write a trained model's friend columns for simulation."""
+    from coffea_abcdnn.config import Config
+
+    checked = Config.load(config)
+
+    from coffea_abcdnn.model import Model
+    from coffea_abcdnn.workflow import apply_model
+
+    apply_model(checked, Model.load(model), output)
+    typer.echo(f"The friend files are listed in {Path(output, 'friends.json')}")
+
+
+@app.command()
 def combine(runs: Annotated[list[Path], typer.Argument(help="The runs' folders.")], output: OutputOption) -> None:
     """Join several runs (years, channels) into one fit."""
     from coffea_abcdnn.workflow import combine_runs

@@ -1,12 +1,12 @@
 """Content hashes, which say whether a finished step still holds."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterator, Mapping, Set
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import xxhash
 from pydantic import BaseModel
 
 __all__ = ["digest"]
@@ -16,10 +16,10 @@ _MAX_DEPTH = 16
 
 def digest(*values: object) -> str:
     """The same in every process for equal data. An object that is not data counts by its type alone."""
-    hashed = hashlib.sha256()
+    hashed = xxhash.xxh3_128()
     for piece in _pieces(values, 0):
         hashed.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
-    return hashed.hexdigest()[:32]
+    return hashed.hexdigest()
 
 
 def _pieces(value: Any, depth: int) -> Iterator[str | bytes | memoryview]:

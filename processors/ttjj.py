@@ -9,10 +9,10 @@ class TTJets(processor.ProcessorABC):
 
     def process(self, events):
         jets = events.Jet[(events.Jet.pt > 20) & (abs(events.Jet.eta) < 2.4)]
-        pt = ak.pad_none(ak.sort(jets.pt, ascending=False), 6)
+        nj, pt = ak.num(jets), ak.pad_none(ak.sort(jets.pt, ascending=False), 6)
         return {
-            "selected": ak.num(jets) >= 6,
-            "nj": ak.num(jets),
+            "selected": nj >= 6,
+            "nj": nj,
             "nb": ak.sum(jets.btagDeepFlavB > 0.7, axis=1),
             "met": (events.PFMET if "PFMET" in events.fields else events.MET).pt,
             "ht": ak.sum(jets.pt, axis=1),

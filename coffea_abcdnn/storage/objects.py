@@ -5,7 +5,6 @@ this package's dataclasses that hold them. An array that is held twice is stored
 """
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Mapping
 from importlib import import_module
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import xxhash
 from safetensors import SafetensorError
 
 from coffea_abcdnn.columns import Array
@@ -57,7 +57,7 @@ def loads(content: bytes, kind: str, source: str = "The data") -> Any:
 
 
 def _checksum(arrays: Mapping[str, Array]) -> Array:
-    digest = hashlib.sha256()
+    digest = xxhash.xxh3_128()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.dtype}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)

@@ -122,9 +122,8 @@ def _assemble(
         raise InputError(f"No events of {dataset.name!r} can be read. {' '.join(dataset.skipped.values())[:500]}")
     factor = normalisation(job, dataset, [(url, part.weight_sum or 0.0) for url, part in parts])
     # An empty part's columns may be of another type, which would widen the rest.
-    table = scaled(
-        concatenate([part.events for _, part in parts if length(part.events)] or [parts[0][1].events]), factor
-    )
+    filled = [part.events for _, part in parts if length(part.events)]
+    table = scaled(concatenate(filled or [parts[0][1].events]), factor)
     dropped: Counter[str] = Counter()
     for _, part in parts:
         dropped.update(part.dropped)

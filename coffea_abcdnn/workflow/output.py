@@ -21,10 +21,14 @@ _KIND = "output list"
 class Output:
     """`work` is the hidden folder that marks `folder` as a run's, and holds its saved steps."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.work = folder, folder / _WORK
+    def __init__(self, folder: Path, purpose: str) -> None:
+        self.folder, self.work, self._purpose = folder, folder / _WORK, purpose
         self._list, self._ready = self.work / "outputs.json", self.work / "ready.json"
         self._staging = self.work / "staging"
+
+    def claim(self) -> None:
+        if (purpose := self._read(self._list).get("purpose", self._purpose)) != self._purpose:
+            raise InputError(f"{self.folder} holds other results ({purpose}), which are never overwritten.")
 
     def holds(self, key: str) -> bool:
         """Whether the outputs were published under `key`, and are all still there unchanged."""
@@ -46,7 +50,9 @@ class Output:
             if taken:
                 raise InputError(f"{taken[0]} is not from an earlier run, and is in the way. Move it and run again.")
         try:
-            write_json(self._ready, {"key": key, "files": _stamps(self._staging, names)}, _KIND)
+            write_json(
+                self._ready, {"purpose": self._purpose, "key": key, "files": _stamps(self._staging, names)}, _KIND
+            )
             self.complete()
         finally:
             self.complete()
@@ -79,11 +85,11 @@ class Output:
 
 
 @contextmanager
-def open_output(location: Location) -> Iterator[Output]:
-    """Claim a folder that is new, empty or an earlier run's."""
+def open_output(location: Location, purpose: str) -> Iterator[Output]:
+    """Claim a folder that is new or empty, or whose outputs were written for the same `purpose`."""
     if "://" in str(location):
         raise InputError(f"The output must be a local folder, not {location}. `execution.storage` takes a URL.")
-    output = Output(Path(location).expanduser().resolve())
+    output = Output(Path(location).expanduser().resolve(), purpose)
     if output.folder.is_file():
         raise InputError(f"The output {location} is a file, not a folder.")
     if output.folder.exists() and not output.work.is_dir() and any(output.folder.iterdir()):
@@ -97,6 +103,7 @@ def open_output(location: Location) -> Iterator[Output]:
         raise InputError(f"Cannot write to {location}: {error.strerror}.") from error
     with lock:
         output.complete()
+        output.claim()
         yield output
 
 

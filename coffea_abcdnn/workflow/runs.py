@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -13,16 +13,18 @@ from coffea_abcdnn.digest import digest
 from coffea_abcdnn.errors import InputError, suggest
 from coffea_abcdnn.execution import open_pool
 from coffea_abcdnn.prediction import Samples
-from coffea_abcdnn.storage import Location
+from coffea_abcdnn.storage import Location, write_json
 from coffea_abcdnn.workflow.cache import code_digest
 from coffea_abcdnn.workflow.extraction import extract_samples
+from coffea_abcdnn.workflow.friends import write_friends
 from coffea_abcdnn.workflow.job import Job, Outcome, StepFinished
 from coffea_abcdnn.workflow.output import Output, open_output
 
 if TYPE_CHECKING:
+    from coffea_abcdnn.model import Model
     from coffea_abcdnn.result import Result
 
-__all__ = ["combine_runs", "extract", "run"]
+__all__ = ["apply_model", "combine_runs", "extract", "run"]
 
 _LIBRARIES = ("coffea_abcdnn", "coffea", "awkward", "uproot", "numpy", "scipy", "numba", "torch", "hist", "pyhf")
 
@@ -45,7 +47,7 @@ def run(
     method = import_module(f"{__package__}.{'mixing' if config.method.name == 'mixing' else 'grid'}")
     if step not in (None, *(steps := (*method.STEPS, "report"))):
         raise InputError(f"There is no step {step!r}. {suggest(str(step), steps)}")
-    with open_output(output) as folder:
+    with open_output(output, "run") as folder:
         with open_pool(config.execution, client) as pool:
             job = Job(config, pool, folder.work, None if step == "report" else step, fresh=fresh)
             try:
@@ -64,15 +66,32 @@ def extract(config: ConfigLike, *, client: Any = None) -> Samples:
         return extract_samples(Job(config, pool)).samples
 
 
+def apply_model(
+    config: ConfigLike, model: "Model", output: Location, *, client: Any = None
+) -> dict[str, dict[str, str]]:
+    """Write a trained model's friend files for the config's simulation and its shifted copies.
+
+    Returns each input file's friend, by sample, as friends.json in `output` lists them.
+    """
+    config = Config.load(config)
+    with open_output(output, "friends") as folder, open_pool(config.execution, client) as pool:
+        job = Job(config, pool, folder.work)
+        listed, files = write_friends(job, model)
+        if not listed:
+            raise InputError("No sample has `role: simulation`, so there is nothing to apply the model to.")
+        with folder.publishing("friends") as staging:
+            _stage(files, staging)
+            write_json(staging / "friends.json", {"friends": listed}, "friends")
+        job.prune()
+    return listed
+
+
 def combine_runs(runs: Iterable[Location], output: Location) -> None:
     """Write one datacard and workspace, with a channel for each run's signal regions."""
     from coffea_abcdnn.result import Result, combine
 
-    runs = list(runs)
     results = [Result.load(Path(folder)) for folder in runs]
-    if Path(output, "summary.json").exists():
-        raise InputError(f"{output} holds a run's results, and is never overwritten. Choose a new or empty folder.")
-    with open_output(output) as folder, folder.publishing("combined") as staging:
+    with open_output(output, "combination") as folder, folder.publishing("combined") as staging:
         combine(results, staging)
 
 
@@ -104,15 +123,19 @@ def _report(job: Job, outcome: Outcome, output: Output) -> "Result":
         )
         with output.publishing(key) as staging:
             result.write(staging)
-            for name, content in outcome.files.items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, Path):
-                    shutil.copyfile(content, staging / name)
-                else:
-                    (staging / name).write_bytes(content)
+            _stage(outcome.files, staging)
     job.prune()
     job.finished("report", reused=reused)
     return result
+
+
+def _stage(files: Mapping[str, bytes | Path], staging: Path) -> None:
+    for name, content in files.items():
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copyfile(content, staging / name)
+        else:
+            (staging / name).write_bytes(content)
 
 
 def _inputs(job: Job) -> dict[str, list[str]]:

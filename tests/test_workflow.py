@@ -1,0 +1,196 @@
+"""Blinding, resuming, and the output folder."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flat_files import config_for, in_signal_region, rows, toy_table, write
+
+from coffea_abcdnn import InputError, Result, run, storage
+from coffea_abcdnn.report import page
+from coffea_abcdnn.workflow import combine_runs
+from coffea_abcdnn.workflow.output import open_output
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(monkeypatch):
+    """Drawing is most of a small run's time, and has its own tests."""
+    monkeypatch.setattr(page, "write_report", lambda result, folder: (folder / "report.html").write_text("page"))
+
+
+@pytest.fixture
+def redone(caplog):
+    """Runs a config, and returns the steps that were not reused."""
+
+    def steps(*arguments, **options):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "coffea_abcdnn"):
+            run(*arguments, **options)
+        return [message.removesuffix(": done") for message in caplog.messages if message.endswith(": done")]
+
+    return steps
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and ".abcdnn" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def test_nothing_depends_on_the_blind_events(tmp_path, caplog):
+    table, seen = toy_table(), []
+    blind = in_signal_region(table)
+    spoilt = table | {"x": np.where(blind, np.float32(1e6), table["x"]), "y": np.where(blind, np.nan, table["y"])}
+    twice = rows(spoilt, np.r_[np.arange(len(blind)), np.flatnonzero(blind)])
+    for index, version in enumerate([table, twice, rows(table, ~blind)]):
+        caplog.clear()
+        with caplog.at_level(logging.DEBUG, "coffea_abcdnn"):
+            run(config_for(write(tmp_path / "data.root", version)), output := tmp_path / str(index))
+        # ROOT files and pickles hold times and addresses. They are made from result.safetensors.
+        files = {name: text for name, text in contents(output).items() if not name.endswith((".root", ".coffea"))}
+        steps = sorted(path.read_bytes() for path in output.glob(".abcdnn/steps/*"))
+        seen.append((files, steps, caplog.messages))
+    assert {"summary.json", "result.safetensors", "events/signal.parquet", "fit/workspace.json"} <= seen[0][0].keys()
+    assert seen[0] == seen[1] == seen[2]
+
+
+def test_unblinding_shows_the_data_and_blinding_again_removes_them(tmp_path):
+    table = toy_table()
+    config, blind = config_for(write(tmp_path / "data.root", table)), in_signal_region(table)
+    opened = run(config | {"unblind": True}, tmp_path / "out")
+    account = opened.summary()["cutflow"]["samples"]["data"]
+    assert account["read"] == account["kept"] + account["outside"] == 3000
+    assert len(opened.signal_regions["signal"].observed["x"]) == blind.sum()
+    assert run(config, tmp_path / "out").total == opened.total
+    secret = table["y"][blind][0].tobytes()
+    assert not any(secret in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+
+
+def test_a_rerun_redoes_exactly_what_changed(tmp_path, redone):
+    output, processor, log = tmp_path / "out", tmp_path / "mine.py", tmp_path / "read.log"
+    (tmp_path / "cut.txt").write_text("-9")
+    processor.write_text(
+        "from pathlib import Path\n"
+        "CUT = float(Path(__file__).with_name('cut.txt').read_text())\n"
+        "def columns(events):\n"
+        f"    with open({str(log)!r}, 'a') as log:\n"
+        "        print(Path(events.metadata['filename']).name, file=log)\n"
+        "    return events[events.y > CUT]\n"
+    )
+    files = [write(tmp_path / f"{name}.root", toy_table(seed=seed)) for seed, name in enumerate("ab")]
+    config = config_for(files, processor=f"{processor}:columns")
+    assert redone(config, output, step="extract") == ["extract"]
+    assert not contents(output)
+    assert redone(config, output, step="estimate") == ["estimate"]
+    assert redone(config, output) == ["report"]
+    assert redone(config, output) == []
+    assert redone(config := config | {"fit": {"observable": "y"}}, output) == ["report"]
+    assert redone(config := config | {"features": {"x": {"bins": 5}, "y": {}}}, output) == ["estimate", "report"]
+    (output / "fit/datacard.txt").unlink()
+    assert redone(config, output) == ["report"]
+    assert log.read_text().split() == ["a.root", "b.root"]
+
+    write(files[1], toy_table(seed=5))
+    assert redone(config, output) == ["extract", "estimate", "report"]
+    assert log.read_text().split() == ["a.root", "b.root", "b.root"]
+    processor.write_text(processor.read_text() + "# The same events, so the same estimate.\n")
+    assert redone(config, output) == ["extract", "report"]
+    (tmp_path / "cut.txt").write_text("-1")
+    assert redone(config, output) == ["extract", "estimate", "report"]
+    assert redone(config, output, fresh=True) == ["extract", "estimate", "report"]
+    assert len(list(output.glob(".abcdnn/steps/*"))) == 3
+
+
+def test_damaged_steps_are_redone(tmp_path):
+    config = config_for(write(tmp_path / "data.root", toy_table()))
+    expected = run(config, tmp_path / "out").total
+    for path in tmp_path.glob("out/.abcdnn/steps/*"):
+        path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    assert run(config | {"name": "again"}, tmp_path / "out").total == expected
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+def test_a_failed_run_leaves_the_last_results(tmp_path, monkeypatch, failure):
+    config = config_for(write(tmp_path / "data.root", toy_table()))
+    run(config, output := tmp_path / "out")
+    before = contents(output)
+
+    def fail(result, folder):
+        raise failure
+
+    monkeypatch.setattr(page, "write_report", fail)
+    with pytest.raises(failure):
+        run(config | {"features": ["y"]}, output)
+    assert contents(output) == before
+
+
+@pytest.mark.parametrize("moves", range(5))
+def test_publishing_that_is_cut_off_is_never_taken_for_whole_and_is_finished_later(tmp_path, monkeypatch, moves):
+    def publish(names, text):
+        with open_output(tmp_path, "run") as output, output.publishing(text) as staging:
+            for name in names:
+                storage.write_bytes(staging / name, text.encode())
+            if text == "new":
+                monkeypatch.setattr(Path, "replace", dying)
+
+    def dying(source, target, left=[moves]):  # noqa: B006
+        left[0] -= 1
+        if left[0] < 0:
+            raise SystemExit
+        os.replace(source, target)  # noqa: PTH105
+
+    publish(["summary.json", "a", "gone/b"], "old")
+    with pytest.raises(SystemExit):
+        publish(["summary.json", "a", "c/d"], "new")
+    monkeypatch.undo()
+    left = contents(tmp_path)
+    assert "summary.json" not in left or (len(left) == 3 and len(set(left.values())) == 1)
+    with open_output(tmp_path, "run"):
+        names, text = (["summary.json", "a", "c/d"], b"new") if moves else (["summary.json", "a", "gone/b"], b"old")
+        assert contents(tmp_path) == dict.fromkeys(names, text)
+
+
+def test_other_peoples_files_are_never_overwritten(tmp_path):
+    config = config_for(write(tmp_path / "data.root", toy_table()))
+    with pytest.raises(InputError, match="holds other files"):
+        run(config, tmp_path)
+    with pytest.raises(InputError, match="is a file"):
+        run(config, tmp_path / "data.root")
+    assert list(tmp_path.iterdir()) == [tmp_path / "data.root"]
+
+    run(config, output := tmp_path / "out")
+    for name in ("notes.txt", "events/mine.txt", "events/high.parquet"):
+        (output / name).write_text("mine")
+    with pytest.raises(InputError, match=r"high.parquet is not from an earlier run"):
+        run(config | {"signal_regions": {"high": {"nj": 9, "nb": 3}}}, output)
+    run(config | {"signal_regions": {"../top": {"nj": 9, "nb": 3}}}, output)
+    assert sum(text == b"mine" for text in contents(output).values()) == 3
+    assert len(list(output.glob("events/*"))) == 3
+    assert not (output / "events/signal.parquet").exists()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with open_output(tmp_path / "out", "run"), pytest.raises(InputError, match="Another run"):
+        run(config_for(write(tmp_path / "data.root", toy_table())), tmp_path / "out")
+
+
+def test_a_bad_layout_or_step_is_refused_before_any_file_is_read(tmp_path):
+    config = config_for(tmp_path / "absent.root")
+    with pytest.raises(InputError, match="Did you mean 'estimate'"):
+        run(config, tmp_path / "out", step="estimat")
+    with pytest.raises(InputError, match="signal region"):
+        run(config | {"signal_regions": {"all": {"nb": 3}}}, tmp_path / "out")
+
+
+def test_runs_combine_into_one_fit(tmp_path):
+    folders = [tmp_path / year for year in ("2017", "2018")]
+    for seed, folder in enumerate(folders):
+        run(config_for(write(tmp_path / f"{seed}.root", toy_table(seed=seed)), name=f"y{folder.name}"), folder)
+    with pytest.raises(InputError, match="never overwritten"):
+        combine_runs(folders, folders[0])
+    combine_runs(folders, tmp_path / "both")
+    observations = json.loads((tmp_path / "both/workspace.json").read_text())["observations"]
+    expected = {f"y{folder.name}": Result.load(folder).total.value for folder in folders}
+    assert {each["name"]: sum(each["data"]) for each in observations} == pytest.approx(expected, rel=1e-3)
