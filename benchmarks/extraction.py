@@ -65,7 +65,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     NanoAODSchema.warn_missing_crossrefs = False
     assert bare() == in_memory()
-    rounds = [[seconds(function) for function in (bare, in_memory, saved_for_resume)] for _ in range(11)]
+    rounds = [[seconds(function) for function in (bare, in_memory, saved_for_resume)] for _ in range(31)]
     for index, name in enumerate(["bare coffea processor", "extract()", "run(step='extract')"]):
         ratio = statistics.median(times[index] / times[0] for times in rounds)
         print(f"{name:24}{statistics.median(times[index] for times in rounds):6.3f} s  {ratio:5.2f} × bare")

@@ -197,6 +197,15 @@ def test_a_weight_that_forgets_the_generators_is_refused(simulated):
         extract(config_for(data, samples=samples, processor=lambda e: masked(e) | {"weight": np.ones(len(e))}))
 
 
+def test_a_background_of_no_known_size_is_not_subtracted(simulated):
+    data, path, _ = simulated
+    top = {"files": path, "role": "background"}
+    with pytest.raises(InputError, match="Give its `xsec`, or a `scale`"):
+        extract(config_for(data, samples={"top": top}))
+    events = extract(config_for(data, samples={"top": top | {"scale": 0.01}})).backgrounds["top"].events
+    np.testing.assert_allclose(abs(events["weight"]), 0.5)
+
+
 def test_a_shifted_copy_may_reread_the_nominal_files(simulated):
     data, path, _ = simulated
 

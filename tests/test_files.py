@@ -160,6 +160,9 @@ def test_a_pocketcoffea_fileset_of_data_and_simulation(tmp_path, expected):
     np.testing.assert_allclose(events["weight"], np.where(events["run"] == 2, 3, 1))
     with pytest.raises(InputError, match="mixes data and simulation"):
         extract(config_for({"fileset": fileset}, luminosity=1000))
+    del fileset["TT_lep"]["metadata"]["xsec"]
+    with pytest.raises(InputError, match="'TT_lep' has no xsec"):
+        extract(config_for({"fileset": fileset, "datasets": "JetHT"}, samples={"top": top}, luminosity=1000))
 
 
 def test_mistakes_in_the_list_of_files(tmp_path):

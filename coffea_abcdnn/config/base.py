@@ -8,13 +8,24 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 
 from coffea_abcdnn.errors import suggest
 
-__all__ = ["Listed", "Name", "Number", "Positive", "Section", "Text", "as_list"]
+__all__ = ["Listed", "Name", "Number", "Positive", "Section", "Text", "as_list", "in_units"]
 
 T = TypeVar("T")
 
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | os.PathLike) else value
+
+
+def in_units(units: Mapping[str, float]) -> BeforeValidator:
+    """Lets a number be followed by one of `units`, which gives its factor."""
+
+    def convert(value: Any) -> Any:
+        text = value.replace(" ", "") if isinstance(value, str) else ""
+        unit = next((unit for unit in units if text.endswith(unit)), None)
+        return value if unit is None else float(text.removesuffix(unit)) * units[unit]
+
+    return BeforeValidator(convert)
 
 
 Listed = Annotated[list[T], BeforeValidator(as_list)]

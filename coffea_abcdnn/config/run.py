@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from coffea_abcdnn.columns import IDENTITY, WEIGHT
-from coffea_abcdnn.config.base import Name, Number, Positive, Section, Text, as_list
+from coffea_abcdnn.config.base import Name, Number, Positive, Section, Text, as_list, in_units
 from coffea_abcdnn.config.mixing import Mixing
 from coffea_abcdnn.config.reading import explain, read_yaml
 from coffea_abcdnn.config.samples import Sample
@@ -26,6 +26,11 @@ MAX_CONTROLS = 8
 MAX_MEMBERS = 1000
 MAX_BINS = 1000
 
+_PER_PICOBARN = {
+    form.format(unit): factor
+    for unit, factor in {"fb": 1e3, "pb": 1}.items()
+    for form in ("/{}", "{}-1", "{}^-1", "{}⁻¹")
+}
 _OPEN_BIN = re.compile(r"^\s*(>=|≥)|\+\s*$")
 
 
@@ -103,7 +108,7 @@ class Config(Section):
 
     name: Name = "channel"
     samples: Annotated[dict[Name, Sample], Field(min_length=1)]
-    luminosity: Positive | None = None
+    luminosity: Annotated[Positive, in_units(_PER_PICOBARN)] | None = None
     processor: Any = None
     regions: Annotated[dict[Name, Edges], Field(max_length=MAX_CONTROLS)] = {}
     signal_regions: dict[Name, Cells] = {}
@@ -159,7 +164,7 @@ class Config(Section):
         given = {"name": given} if isinstance(given, str) else given
         if not isinstance(given, Mapping):
             return given
-        name, known = str(given.get("name", "")).strip().lower(), ("abcd", "abcdnn", "mixing")
+        name, known = str(given.get("name") or "").strip().lower(), ("abcd", "abcdnn", "mixing")
         if name not in known:
             raise ValueError(
                 f"{'Unknown method ' + repr(name) if name else 'It needs a `name`'}. {suggest(name, known)}"

@@ -3,17 +3,13 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from coffea_abcdnn.config.base import Listed, Name, Number, Positive, Section, Text
+from coffea_abcdnn.config.base import Listed, Name, Number, Positive, Section, Text, in_units
 
 __all__ = ["Role", "Sample"]
 
 Role = Literal["data", "simulation", "background", "signal", "recipients", "validation"]
-
-
-def _fraction(value: Any) -> Any:
-    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
 
 
 def _shift_name(name: str) -> str:
@@ -30,9 +26,9 @@ class Sample(Section):
     schema_name: Name | None = Field(None, alias="schema")
     role: Role | None = None
     weight: Name | None = None
-    xsec: Positive | None = None
+    xsec: Annotated[Positive, in_units({"fb": 1e-3, "pb": 1, "nb": 1e3})] | None = None
     scale: Positive = 1.0
-    uncertainty: Annotated[Number, Field(ge=0, le=1), BeforeValidator(_fraction)] = 0.0
+    uncertainty: Annotated[Number, Field(ge=0, le=1), in_units({"%": 0.01})] = 0.0
     shift: Annotated[Name, AfterValidator(_shift_name)] | None = None
     event_numbers: bool = True
 

@@ -124,6 +124,9 @@ def _listed(name: str, config: Config) -> Iterator[Dataset]:
         raise InputError(f"Sample {name!r} needs a `role`: data, simulation, background or signal.")
     if sample.xsec and len(entries) > 1:
         raise InputError(f"Sample {name!r} has one `xsec` for several datasets. Give each its own, in the fileset.")
+    if True in kinds and len({metadata.xsec is None for metadata in known.values()}) > 1:
+        missing = next(key for key, metadata in known.items() if metadata.xsec is None)
+        raise InputError(f"{missing!r} has no xsec in the fileset of {name!r}, but the others have.")
     for key, entry in sorted(entries.items()):
         scaled = (known[key].is_mc or role in _SIMULATED) and known[key].is_mc is not False
         xsec = sample.xsec or (known[key].xsec if scaled else None)

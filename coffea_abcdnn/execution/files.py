@@ -106,7 +106,7 @@ def _tree_name(file: Any, request: Request) -> str:
     trees: list[str] = file.keys(cycle=False, filter_classname=["TTree", "TNtuple*", "*RNTuple"])
     if not trees:
         raise OSError("it holds no tree")
-    wanted = (request.tree or ("Events" if "Events" in trees or len(trees) > 1 else trees[0])).strip("/")
+    wanted = (request.tree or ("Events" if "Events" in trees or len(trees) > 1 else trees[0])).strip("/ ")
     if wanted not in trees:
         raise InputError(f"{request.url} has no tree {wanted!r}; set the sample's `tree`. {suggest(wanted, trees)}")
     return wanted

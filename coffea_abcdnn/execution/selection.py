@@ -22,6 +22,7 @@ class Part:
     events: Columns
     dropped: dict[str, int]
     weight_sum: float | None
+    processor_weighted: bool
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Selection:
         controls = self.regions.edges if self.regions else {}
         rows, table = self.processor.columns(events, dict.fromkeys([*self.names, *controls]))
         generated = generator_weights(events, chunk)
+        own_weight = WEIGHT in table
         table[WEIGHT] = _event_weights(table.get(WEIGHT), generated[rows], chunk)
         table |= take(identity(events), rows)
         kept, dropped = np.ones(len(rows), bool), {"rejected": len(events) - len(rows)}
@@ -59,7 +61,7 @@ class Selection:
         bad = np.any(list(invalid.values()), axis=0)
         dropped["invalid"] = int(bad.sum())
         weight_sum = float(generated[np.isfinite(generated)].sum()) if self.normalised else None
-        return Part(take(table, np.flatnonzero(kept & ~bad)), dropped, weight_sum)
+        return Part(take(table, np.flatnonzero(kept & ~bad)), dropped, weight_sum, own_weight)
 
 
 def identity(events: ak.Array) -> Columns:

@@ -120,6 +120,10 @@ def _assemble(
 ) -> tuple[Columns, dict[str, Any]]:
     if not parts:
         raise InputError(f"No events of {dataset.name!r} can be read. {' '.join(dataset.skipped.values())[:500]}")
+    raw = dataset.files[0].weight == "genWeight" and not parts[0][1].processor_weighted
+    unscaled = dataset.xsec is None and "scale" not in dataset.settings.model_fields_set
+    if raw and unscaled and dataset.role == "background":
+        raise InputError(f"The background {dataset.name!r} has bare generator weights. Give its `xsec`, or a `scale`.")
     factor = normalisation(job, dataset, [(url, part.weight_sum or 0.0) for url, part in parts])
     # An empty part's columns may be of another type, which would widen the rest.
     filled = [part.events for _, part in parts if length(part.events)]
