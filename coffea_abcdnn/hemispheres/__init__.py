@@ -2,5 +2,6 @@
 
 from coffea_abcdnn.hemispheres.library import Library
 from coffea_abcdnn.hemispheres.sample import Hemispheres
+from coffea_abcdnn.hemispheres.writing import write_events
 
-__all__ = ["Hemispheres", "Library"]
+__all__ = ["Hemispheres", "Library", "write_events"]

@@ -1,5 +1,6 @@
 """Donors: the keys of all hemispheres in memory, and their jets in memory or in files."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,13 +36,21 @@ class Library:
             raise InputError(f"The library has {len(self.keys.owners):,} events; the limit is {MAX_EVENTS:,}.")
 
     @classmethod
-    def open(cls, files: Iterable[storage.Location]) -> "Library":
+    def open(cls, parts: Iterable["storage.Location | Library"]) -> "Library":
         """A library of several saved `Hemispheres`. Their jets stay in the files, which are read one at a time."""
-        shards = [str(file) for file in files]
-        if not shards:
-            raise InputError("A library needs at least one file.")
-        keys = [storage.load(shard, KIND)["keys"] for shard in shards]
-        return cls(Keys.concatenate(keys), shards, [len(each.categories) for each in keys])
+        if isinstance(parts, str | os.PathLike) or not (parts := list(parts)):
+            raise InputError("Give a list of one or more files.")
+        opened = [part if isinstance(part, Library) else cls._of_file(os.fspath(part)) for part in parts]
+        return cls(
+            Keys.concatenate([part.keys for part in opened]),
+            [shard for part in opened for shard in part.shards],
+            [size for part in opened for size in part.sizes],
+        )
+
+    @classmethod
+    def _of_file(cls, file: str) -> "Library":
+        keys = storage.load(file, KIND)["keys"]
+        return cls(keys, [file], [len(keys.categories)])
 
     @cached_property
     def index(self) -> Index:

@@ -93,6 +93,11 @@ class Keys:
     owners: Array
     max_eta: float
 
+    @property
+    def hashes(self) -> Array:
+        """One uint64 for each event."""
+        return self.owners.view(np.uint64).ravel()
+
     def check_like(self, other: "Keys") -> None:
         if (self.matching, self.variables) != (other.matching, other.variables):
             one, another = (f"{keys.matching} ({', '.join(keys.variables)})" for keys in (self, other))

@@ -1,7 +1,7 @@
 """A sample of events, split into hemispheres."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -137,17 +137,27 @@ class Hemispheres:
 
     def save(self, location: storage.Location) -> None:
         """Write one file, at a path or an fsspec URL."""
-        storage.save(location, self.__getstate__(), KIND)
+        storage.save(location, self.state(), KIND)
 
     @classmethod
     def load(cls, location: storage.Location) -> "Hemispheres":
-        loaded = cls.__new__(cls)
-        loaded.__setstate__(storage.load(location, KIND))
-        return loaded
+        return cls.from_state(storage.load(location, KIND))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Hemispheres":
+        carried = {name: flat_jets.unpack(*packed) for name, packed in state["carried"].items()}
+        return cls(Halves.from_plain(state["halves"]), state["keys"], state[WEIGHT], carried)
 
     @cached_property
     def library(self) -> Library:
         return Library(self.keys, [self.halves], [len(self.halves)])
+
+    def take(self, rows: Array) -> "Hemispheres":
+        """The events at these positions."""
+        keys, slots = self.keys, (2 * rows[:, None] + np.arange(2)).ravel()
+        keys = replace(keys, categories=keys.categories[slots], values=keys.values[slots], owners=keys.owners[rows])
+        carried = {name: ak.to_packed(values[rows]) for name, values in self.carried.items()}
+        return Hemispheres(self.halves.take(slots), keys, self.weight[rows], carried)
 
     def event_fields(self, rows: Array) -> dict[str, Any]:
         first = 2 * rows
@@ -161,13 +171,14 @@ class Hemispheres:
     def __repr__(self) -> str:
         return f"<Hemispheres of {len(self):,} events, matched on {', '.join(self.keys.variables)}>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Any]:
+        """As plain data."""
         carried = {name: flat_jets.pack(values) for name, values in self.carried.items()}
         return {"halves": self.halves.plain(), "keys": self.keys, WEIGHT: self.weight, "carried": carried}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        carried = {name: flat_jets.unpack(*packed) for name, packed in state["carried"].items()}
-        vars(self).update(state, halves=Halves.from_plain(state["halves"]), carried=carried)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the trees, and without the jets' methods, which would be most of a small chunk's pickle."""
+        return Hemispheres.from_state, (self.state(),)
 
 
 def _per_event(values: Any, name: str, count: int) -> Any:

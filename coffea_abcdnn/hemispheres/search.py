@@ -42,7 +42,7 @@ class Index:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
         # Hemispheres go in the order of their owners, which settles ties the same way for any order of the input.
-        events = np.argsort(keys.owners.view(np.uint64).ravel()).astype(np.int32)
+        events = np.argsort(keys.hashes).astype(np.int32)
         ordered = (2 * events[:, None] + np.arange(2, dtype=np.int32)).ravel()
         self._members = {code: ordered[rows] for code, rows in _groups(keys.categories[ordered])}
         jets, tags = np.divmod(keys.categories, CATEGORIES)

@@ -1,0 +1,118 @@
+"""The figures of hemisphere mixing. Each takes `result.estimate.diagnostics`."""
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import stats
+
+from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.estimates.mixing.diagnostics import MixingDiagnostics
+from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, panels, plain, ratio_panels, styled
+
+__all__ = ["chi2_scan", "figures", "pulls", "replica_bias", "signal_survival"]
+
+
+def figures(diagnostics: MixingDiagnostics) -> dict[str, tuple[str, Figure]]:
+    """All that the run has, as captions and figures by file name."""
+    made = {}
+    if diagnostics.scan:
+        made["chi2"] = (
+            "χ² between mixed events and their own mix, against the neighbours used. The bands hold 68% and 95% "
+            "of independent samples; these two share recipients, so they agree better until the mixing breaks down.",
+            chi2_scan(diagnostics),
+        )
+    if diagnostics.bias:
+        made["replica_bias"] = (
+            f"The bias of mixing in the signal region, from {diagnostics.replicas} replicas mixed again. "
+            "The median is taken out of the prediction. Shading shows the bootstrap errors of the quantiles.",
+            replica_bias(diagnostics),
+        )
+    if len(diagnostics.pulls.bins):
+        made["pulls"] = (
+            "Pulls outside the signal region, before and after the bias correction. "
+            "The prediction's statistical error is multiplied by α, between 1 and 2, to bring their RMS to one.",
+            pulls(diagnostics),
+        )
+    for name, survival in diagnostics.survival.items():
+        made[f"survival_{name}"] = (
+            f"If the data hold the signal {name}, {survival.share:.0%} of its yield in the signal region comes through "
+            "mixing into the prediction. The fit's signal template is the signal less that part.",
+            signal_survival(diagnostics, name),
+        )
+    return made
+
+
+@styled
+def chi2_scan(diagnostics: MixingDiagnostics) -> Figure:
+    if (scan := diagnostics.scan) is None:
+        raise InputError("This run has no scan of χ², which is part of the replica study: `replicas` is 0.")
+    figure, (axes,) = panels(1)
+    steps = np.arange(len(scan.pairs) + 1) - 0.5
+    for level, shade in ((0.95, 0.2), (0.68, 0.35)):
+        band = stats.chi2.ppf(level, scan.degrees) / scan.degrees
+        axes.stairs(band, steps, fill=True, color=BLUE, alpha=shade, label=f"{level:.0%}")
+    axes.plot(scan.chi2 / scan.degrees, "o", color="black", label=plain(diagnostics.binnings[scan.feature].title))
+    axes.set_xticks(range(len(scan.pairs)), [f"{k1},{k2}" for k1, k2 in scan.pairs], rotation=90, fontsize=7)
+    axes.set(xlim=steps[[0, -1]], ylim=(0, 1.35 * axes.get_ylim()[1]), ylabel="χ² per degree of freedom")
+    axes.set_title("Neighbours ($k_1$, $k_2$)")
+    axes.legend(loc="upper left", ncols=3, columnspacing=0.8, handlelength=1)
+    return figure
+
+
+@styled
+def replica_bias(diagnostics: MixingDiagnostics) -> Figure:
+    if not diagnostics.bias:
+        raise InputError("This run has no replica study: `replicas` is 0.")
+    figure, grid = panels(len(diagnostics.bias), 2 if len(diagnostics.bias) == 4 else 3)
+    for axes, (name, bias) in zip(grid, diagnostics.bias.items(), strict=True):
+        binning = diagnostics.binnings[name]
+        values, errors = (100 * bias.relative(each)[:, 0] for each in (bias.quantiles, bias.errors))
+        styles = ((BLUE, "16% and 84%"), (RED, "Median"), (BLUE, None))
+        for value, error, (colour, label) in zip(values, errors, styles, strict=True):
+            axes.stairs(value + error, binning.edges, baseline=value - error, fill=True, color=colour, alpha=0.25)
+            axes.stairs(value, binning.edges, baseline=None, color=colour, label=label)
+        reach = 2.5 * np.median(np.abs(values).max(axis=0)) or 1
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        axes.set(xlim=binning.edges[[0, -1]], ylim=(-reach, reach), xlabel=plain(binning.title), ylabel="Bias [%]")
+    grid[0].legend(loc="upper left", ncols=2)
+    return figure
+
+
+@styled
+def pulls(diagnostics: MixingDiagnostics) -> Figure:
+    measured, binning = diagnostics.pulls, next(iter(diagnostics.binnings.values()))
+    figure, (by_bin, spread) = panels(2)
+    centres = ((binning.edges[1:] + binning.edges[:-1]) / 2)[measured.bins]
+    series = [("Before", measured.before, GREY, "o"), ("Corrected", measured.after, BLUE, "s")]
+    if measured.alpha > 1:
+        series.append((f"With α = {measured.alpha:.2f}", measured.inflated, RED, "^"))
+    reach = max(4, np.ceil(np.abs(np.r_[measured.before, measured.after, 0]).max() + 0.5))
+    for label, values, colour, marker in series if len(centres) else ():
+        by_bin.plot(centres, values, marker, color=colour)
+        text = f"{label}: mean {values.mean():+.2f}, RMS {np.sqrt(np.mean(values**2)):.2f}"
+        spread.stairs(*np.histogram(values, 12, (-reach, reach)), color=colour, label=text)
+    by_bin.axhspan(-1, 1, color=GREY, alpha=0.2, linewidth=0)
+    by_bin.set(xlim=binning.edges[[0, -1]], ylim=(-reach, reach), xlabel=plain(binning.title), ylabel="Pull")
+    x = np.linspace(-reach, reach, 100)
+    spread.plot(x, len(centres) * reach / 6 * stats.norm.pdf(x), ":", color="black", label="Unit Gaussian")
+    spread.set(xlim=(-reach, reach), ylim=(0, 1.6 * spread.get_ylim()[1]), xlabel="Pull", ylabel="Bins")
+    spread.legend(loc="upper left")
+    return figure
+
+
+@styled
+def signal_survival(diagnostics: MixingDiagnostics, signal: str) -> Figure:
+    if signal not in diagnostics.survival:
+        raise InputError(f"There is no signal {signal!r}. {suggest(signal, diagnostics.survival)}")
+    survival = diagnostics.survival[signal]
+    figure, grid = ratio_panels(len(survival.injected), 2 if len(survival.injected) == 4 else 3)
+    for (upper, lower), (name, injected) in zip(grid, survival.injected.items(), strict=True):
+        binning, survived = diagnostics.binnings[name], survival.survived[name]
+        upper.stairs(survived, binning.edges, fill=True, color=ORANGE, label=f"Survives: {survival.share:.0%}")
+        upper.stairs(injected, binning.edges, color=RED, linewidth=1.5, label=plain(f"Signal {signal}"))
+        upper.set(xlim=binning.edges[[0, -1]], ylim=(None, 1.35 * upper.get_ylim()[1]), ylabel="Events")
+        shown = injected > 0.02 * injected.sum()
+        lower.plot(((binning.edges[1:] + binning.edges[:-1]) / 2)[shown], survived[shown] / injected[shown], "ko")
+        lower.axhline(survival.share, color=ORANGE, linewidth=0.8)
+        lower.set(xlim=binning.edges[[0, -1]], ylim=(-0.3, 1.45), xlabel=plain(binning.title), ylabel="Share")
+    grid[0][0].legend(loc="upper left")
+    return figure
