@@ -17,8 +17,6 @@ from coffea_abcdnn.fit import Channel, measure, write_fit
 from coffea_abcdnn.fit.model import identifier
 from coffea_abcdnn.prediction import Template
 
-pytestmark = pytest.mark.filterwarnings("ignore:jsonschema.RefResolver:DeprecationWarning")
-
 EDGES = np.array([0.0, 1, 2, 4])
 
 
@@ -109,7 +107,7 @@ def assert_tools_agree(folder):
             expected = model.expected_actualdata(parameters)
             for channel, bins in model.config.channel_slices.items():
                 parts = [p[name][side] if name in p else p["nominal"] for (c, _), p in card.items() if c == channel]
-                np.testing.assert_allclose(expected[bins], np.sum(parts, axis=0), rtol=1e-6)
+                np.testing.assert_allclose(expected[bins], np.sum(parts, axis=0), rtol=1e-6, atol=1e-12)
     return card, nuisances
 
 
@@ -150,6 +148,18 @@ def test_an_excess_is_measured(tmp_path):
     assert result.mu == pytest.approx(6, abs=0.05)
     assert result.limit == pytest.approx(6 + 1.645 * result.error, rel=0.02)
     assert "Observed limit" in str(result)
+
+
+@pytest.mark.parametrize("data", [[60, 14, 0], [50, 30, 9]])
+def test_limits_equal_pyhf_s_own_with_few_events(tmp_path, data):
+    prediction = template([55, 20, 3], [20, 10, 2], {"stat_0": [-3, 2, 1]}, yield_stat=0.1)
+    write_fit([Channel("c", None, prediction, {}, {"X": template([0, 3, 4], [0, 0.1, 0.1])}, template(data))], tmp_path)
+    result, workspace = measure(tmp_path), read_workspace(tmp_path)
+    model = workspace.model()
+    assert pyhf.infer.hypotest(result.limit, workspace.data(model), model) == pytest.approx(0.05, abs=0.002)
+    for rank, limit in enumerate(result.expected_limits):
+        _, band = pyhf.infer.hypotest(limit, workspace.data(model), model, return_expected_set=True)
+        assert band[rank] == pytest.approx(0.05, abs=0.002)
 
 
 def test_pyhf_s_own_command_line_takes_a_run_without_signal(tmp_path):

@@ -11,7 +11,7 @@ from coffea_abcdnn.prediction.template import stacked_hist
 
 __all__ = ["write_datacard"]
 
-_POISSON_BELOW = 10  # effective events, under which autoMCStats gives each process its own parameter
+_POISSON_BELOW = 100  # effective events, under which autoMCStats constrains a bin by a Poisson, as the workspace does
 
 
 def write_datacard(model: Sequence[FitChannel], folder: Path) -> None:

@@ -12,11 +12,21 @@ from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.prediction import Template
 from coffea_abcdnn.prediction.template import source_of
 
-__all__ = ["DATA", "PLACEHOLDER", "Channel", "FitChannel", "Process", "Variation", "build_model", "identifier"]
+__all__ = [
+    "DATA",
+    "PLACEHOLDER",
+    "PREDICTION",
+    "Channel",
+    "FitChannel",
+    "Process",
+    "Variation",
+    "build_model",
+    "identifier",
+]
 
 PREDICTION, PLACEHOLDER, DATA = "prediction", "placeholder", "data_obs"
-_FLOOR = 0.05  # an empty bin's content, as a share of its error
-_LEAST_SHARE = 0.01  # of a bin's nominal content, below which no variation takes it
+_FLOOR = 0.1  # an empty bin's content, as a share of its error
+_LEAST_SHARE = 0.01  # of a bin, that a variation must leave; and of the total, that empty bins may take
 _OF_ONE_RUN = re.compile(r"yield_.*|extrapolation|nonclosure|mixing_.*")
 
 
@@ -130,7 +140,8 @@ def _positive(template: Template, *, fill: bool) -> Template:
     if fill:
         one_event = float(np.median(template.errors(rates=False)[~empty] ** 2 / values[~empty])) or 1.0
         variances = np.where(empty, np.maximum(variances + values**2, one_event**2), variances)
-        raised = np.where(empty, _FLOOR * np.sqrt(variances), values)
+        most = _LEAST_SHARE * template.total / empty.sum()
+        raised = np.where(empty, np.minimum(_FLOOR * np.sqrt(variances), most), values)
     else:
         variances, raised = np.where(empty, 0, variances), np.where(empty, 0, values)
     return replace(template, values=raised * template.total / raised.sum(), variances=variances)

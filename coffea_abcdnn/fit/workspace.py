@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.fit.model import FitChannel, Process
+from coffea_abcdnn.fit.model import PREDICTION, FitChannel, Process
 
 __all__ = ["POI", "workspace"]
 
@@ -27,9 +27,10 @@ def workspace(model: Sequence[FitChannel]) -> dict[str, Any]:
     }
 
 
-def _bin_parameter(channel: FitChannel, is_signal: bool) -> str:
-    """Signals have their own. pyhf fixes a shared one's width at μ = 1, where a large signal would dilute it."""
-    return f"{channel.name}_{'signal' if is_signal else 'background'}_bins"
+def _bin_parameter(channel: FitChannel, process: Process) -> str:
+    """Signals are apart: pyhf fixes a shared parameter's width at μ = 1, where a large signal would dilute it."""
+    group = "signal" if process.is_signal else PREDICTION if process.name == PREDICTION else "background"
+    return f"{channel.name}_{group}_bins"
 
 
 def _sample(channel: FitChannel, process: Process) -> dict[str, Any]:
@@ -40,8 +41,12 @@ def _sample(channel: FitChannel, process: Process) -> dict[str, Any]:
             modifiers.append((name, "histosys", {"hi_data": up.tolist(), "lo_data": down.tolist()}))
         if variation.factor != 1:
             modifiers.append((name, "normsys", {"hi": variation.factor, "lo": 1 / variation.factor}))
-    if any(other.variances.any() for other in channel.processes if other.is_signal == process.is_signal):
-        modifiers.append((_bin_parameter(channel, process.is_signal), "staterror", np.sqrt(process.variances).tolist()))
+    parameter = _bin_parameter(channel, process)
+    if any(other.variances.any() for other in channel.processes if _bin_parameter(channel, other) == parameter):
+        # A prediction that fell low has too small an error. A Poisson constraint allows for that,
+        # where a Gaussian one would take the deficit for signal.
+        kind = "shapesys" if process.name == PREDICTION else "staterror"
+        modifiers.append((parameter, kind, np.sqrt(process.variances).tolist()))
     return {
         "name": process.name,
         "data": process.values.tolist(),
@@ -51,11 +56,14 @@ def _sample(channel: FitChannel, process: Process) -> dict[str, Any]:
 
 def _bin_bounds(channel: FitChannel) -> Iterator[dict[str, Any]]:
     """pyhf stops a bin's factor at 10, which is too early for a nearly empty bin."""
-    backgrounds = [process for process in channel.processes if not process.is_signal]
-    relative = np.sqrt(sum(each.variances for each in backgrounds)) / sum(each.values for each in backgrounds)
-    if 1 + _REACH * relative.max() > 10:
-        bounds = [[1e-10, max(10.0, 1 + _REACH * error)] for error in relative.tolist()]
-        yield {"name": _bin_parameter(channel, False), "bounds": bounds}
+    prediction = next(process for process in channel.processes if process.name == PREDICTION)
+    relative = np.sqrt(prediction.variances) / prediction.values
+    highest = 1 + _REACH * relative * np.maximum(1, relative)
+    if highest.max() > 10:
+        yield {
+            "name": _bin_parameter(channel, prediction),
+            "bounds": [[1e-10, max(10.0, top)] for top in highest.tolist()],
+        }
 
 
 def _signal_strength(model: Sequence[FitChannel]) -> dict[str, Any]:
