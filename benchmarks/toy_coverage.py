@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from mixing_toy import MixingToy
 from scipy import stats
 
 from coffea_abcdnn import Binning, Regions, Result, Samples
@@ -100,8 +101,7 @@ def experiment(toy, seed, fit):
     return bins, shapes, pull, result.passed is False
 
 
-def study(method, toys, violation=None, fit=True):
-    toy = GridToy(method, violation)
+def study(toy, toys, fit=True):
     return Outcome(*map(np.array, zip(*(experiment(toy, seed, fit) for seed in range(toys)), strict=True)))
 
 
@@ -109,14 +109,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("methods", nargs="*", default=["abcd", "abcdnn", "mixing"])
     parser.add_argument("--toys", type=int, default=100)
-    parser.add_argument("--violation", choices=["step", "linear"])
+    parser.add_argument("--violation", choices=["step", "linear"], help="plant one in the toy of abcd and abcdnn")
     options = parser.parse_args()
     print("| method | in 68% band | in 95% band | shape only, 68% | pull mean | pull width | verdict fails | CPU s |")
     print("|---" * 8 + "|")
     for method in options.methods:
         start = time.process_time()
-        outcome = study(method, options.toys, options.violation)
-        pulls = outcome.fit_pulls
+        if method == "mixing":
+            # A signal raises the prediction, so bands are judged without one, and the pull on the data that are mixed.
+            outcome = study(MixingToy(), options.toys, fit=False)
+            pulls = study(MixingToy(same_data=True), options.toys).fit_pulls
+        else:
+            outcome = study(GridToy(method, options.violation), options.toys)
+            pulls = outcome.fit_pulls
         print(
             f"| {method} | {outcome.covered():.1%} | {outcome.covered(2):.1%} | {outcome.shape_covered():.1%} "
             f"| {pulls.mean():+.2f} | {pulls.std(ddof=1):.2f} | {outcome.failed.mean():.0%} "

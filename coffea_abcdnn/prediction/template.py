@@ -85,6 +85,7 @@ class Template:
 
     `spread` is a statistical covariance at fixed total, estimated from `members` replicas, or
     exact if that is 0. Closure tests use it whole; `reduced` turns it into what a fit can take.
+    `named_variances` are parts of `variances` that the budget lists apart from the statistics.
     """
 
     edges: Floats
@@ -94,6 +95,7 @@ class Template:
     rates: Mapping[str, float] = field(default_factory=dict)
     spread: Floats | None = None
     members: int = 0
+    named_variances: Mapping[str, Floats] = field(default_factory=dict)
 
     @property
     def total(self) -> float:
@@ -121,7 +123,7 @@ class Template:
     def budget(self) -> dict[str, Floats]:
         """Each source's part of the bins' shape variance, with everything statistical as "stat"."""
         own = self.reduced()
-        parts = {"stat": own.variances}
+        parts = {"stat": own.variances - sum(own.named_variances.values()), **own.named_variances}
         for name, shift in own.shapes.items():
             parts[source_of(name)] = parts.get(source_of(name), 0.0) + shift**2
         return parts
@@ -133,6 +135,7 @@ class Template:
             variances=self.variances * factor**2,
             shapes={name: shift * factor for name, shift in self.shapes.items()},
             spread=None if self.spread is None else self.spread * factor**2,
+            named_variances={name: part * factor**2 for name, part in self.named_variances.items()},
         )
 
     def reduced(self) -> "Template":
@@ -141,7 +144,7 @@ class Template:
             return self
         shifts, rest = eigen_variations(self.spread)
         shapes = {**{f"stat_{rank}": shift for rank, shift in enumerate(shifts)}, **self.shapes}
-        return Template(self.edges, self.values, self.variances + rest, shapes, self.rates)
+        return replace(self, variances=self.variances + rest, shapes=shapes, spread=None, members=0)
 
     def variations(self) -> dict[str, "Template"]:
         """As plain histograms: "nominal", and NAMEUp and NAMEDown for each nuisance parameter."""

@@ -28,6 +28,7 @@ def summary(result: Assessment) -> dict[str, Any]:
                 for check in validation.checks
             ],
         },
+        "remarks": result.remarks,
         "fit_observable": result.observable,
         "signal_regions": {name: _signal_region(result, name) for name in result.signal_regions},
         "control_regions": {

@@ -21,16 +21,7 @@ def closing(result: Assessment) -> Group:
     verdict = Text.assemble(
         (f"Validation: {validation.verdict}. ", f"bold {_COLOURS[result.passed]}"), validation.explanation
     )
-    worst = max(
-        (
-            (share, name, region.label)
-            for region in result.control_regions
-            for name, share in region.contamination.items()
-        ),
-        default=None,
-    )
-    notes = [Text(f"Largest signal contamination: {worst[0]:.2%} ({worst[1]} in {worst[2]}).")] if worst else []
-    return Group(*(_rich(table) for table in tables if table.rows), *notes, verdict)
+    return Group(*map(_rich, tables), *map(Text, result.remarks), verdict)
 
 
 def _rich(table: Table) -> RichTable:

@@ -98,6 +98,18 @@ class Assessment:
         names = dict.fromkeys(name for total in totals for name in total.rates)
         return Yield(value, {name: sum(t.value * t.rates.get(name, 0.0) for t in totals) / value for name in names})
 
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader of the yields must also know."""
+        remarks = list(getattr(self.estimate.diagnostics, "remarks", list)())
+        shares = [
+            (share, name, each.label) for each in self.control_regions for name, share in each.contamination.items()
+        ]
+        if shares:
+            share, name, label = max(shares)
+            remarks.append(f"The largest signal contamination is {share:.2%}, by {name} in {label}.")
+        return remarks
+
     def region_name(self, region: str | None) -> str:
         """Check a signal region's name. None means the only one."""
         names = list(self.signal_regions)
