@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import awkward as ak
@@ -7,7 +10,7 @@ import uproot
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
 from coffea_abcdnn import Config, InputError, extract
-from coffea_abcdnn.execution import Pool
+from coffea_abcdnn.execution import Pool, UserProcessor
 from coffea_abcdnn.workflow import Job
 from coffea_abcdnn.workflow.extraction import extract_samples
 
@@ -122,6 +125,25 @@ def test_a_processor_file_and_its_neighbours_reach_workers_that_cannot_import_th
     assert extract(config, client=client).data["y"].min() > 0
     (tmp_path / "my_cuts.py").write_text("def passes(events):\n    return events.y < -0.1\n")
     assert extract(config, client=client).data["y"].max() < -0.1
+
+
+def test_a_processor_imported_on_the_client_alone_reaches_workers(tmp_path, client):
+    config = config_for(write(tmp_path / "a.root", toy_table()), processor=masked)
+    assert not any(client.run(lambda: "test_extraction" in sys.modules).values())
+    assert_same(extract(config, client=client).data, extract(config).data)
+    assert not any(client.run(lambda: "test_extraction" in sys.modules).values())
+
+
+def test_a_processor_has_the_same_hash_in_every_process(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import abc, numba\nPATHS = {'a', 'b', 'c', 'd'}\n"
+        "@numba.njit\ndef double(x):\n    return 2 * x\n"
+        "class Mine(abc.ABC):\n    def process(self, events):\n        return double(PATHS), events in {'x', 'y', 'z'}\n"
+    )
+    code = "from coffea_abcdnn.execution.shipping import pack, Path; print(pack('mine.py:Mine', Path())[1])"
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
+    assert printed.strip() == UserProcessor("mine.py:Mine", tmp_path).digest
 
 
 @pytest.mark.parametrize(("name", "value"), [("y", np.nan), ("y", np.inf), ("nb", np.nan), ("weight", np.nan)])

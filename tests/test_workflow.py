@@ -95,7 +95,9 @@ def test_a_rerun_redoes_exactly_what_changed(tmp_path, redone):
     write(files[1], toy_table(seed=5))
     assert redone(config, output) == ["extract", "estimate", "report"]
     assert log.read_text().split() == ["a.root", "b.root", "b.root"]
-    processor.write_text(processor.read_text() + "# The same events, so the same estimate.\n")
+    processor.write_text(processor.read_text() + "# A comment is not code.\n")
+    assert redone(config, output) == []
+    (tmp_path / "cut.txt").write_text("-8")  # The same events pass, so the estimate holds.
     assert redone(config, output) == ["extract", "report"]
     (tmp_path / "cut.txt").write_text("-1")
     assert redone(config, output) == ["extract", "estimate", "report"]

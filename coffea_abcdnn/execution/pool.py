@@ -128,6 +128,8 @@ class _Cluster(Pool):
                 yield futures.popleft().result()
         except KilledWorker as error:
             raise InputError(_DIED) from error
+        except ModuleNotFoundError as error:
+            raise InputError(f"The workers need the same packages as the client: {error}.") from error
         finally:
             for future in (*futures, shipped):
                 future.release()

@@ -1,23 +1,17 @@
-"""The user's "events in, columns out": loading it, carrying it to workers, and checking what it returns."""
+"""The user's "events in, columns out", and the checks on what it returns."""
 
-import importlib
 import pickle
-import sys
-import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import awkward as ak
-import cloudpickle
 import numpy as np
 
 from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns
-from coffea_abcdnn.digest import digest
 from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.execution.shipping import pack, user_errors
 
 __all__ = ["SELECTED", "UserProcessor", "flat"]
 
@@ -27,36 +21,14 @@ SELECTED = "selected"
 class UserProcessor:
     """A coffea processor or a function, pickled with its code, or None to read columns by name."""
 
-    def __init__(self, processor: Any = None, code: object = None) -> None:
-        instance = processor() if isinstance(processor, type) else processor
-        self.by_name = instance is None
-        if not (self.by_name or callable(instance) or hasattr(instance, "process")):
-            raise InputError("A processor is a function of events, or has a `process(events)` method.")
-        try:
-            self._pickled: bytes = cloudpickle.dumps(instance)
-        except (TypeError, ValueError, pickle.PicklingError) as error:
-            raise InputError(f"The processor cannot be sent to workers: {error}") from error
-        # Pickles of classes differ from process to process, so source text is the better key where there is one.
-        self.digest = digest(self._pickled if code is None else (code, getattr(instance, "__dict__", None)))
-
-    @classmethod
-    def load(cls, given: Any, folder: Path) -> "UserProcessor":
-        """From an object, "file.py:Name" or "package.module:Name". Modules beside the file travel with it."""
-        if isinstance(given, UserProcessor):
-            return given
-        if not isinstance(given, str):
-            source = getattr(sys.modules.get(getattr(given, "__module__", "")), "__file__", None)
-            return cls(given)._also_keyed_by(Path(source).read_bytes() if source and Path(source).is_file() else None)
-        where, name = (part.strip() for part in given.replace("\\", "/").rsplit(":", 1))
-        with _user_errors(f"Cannot load the processor {given}"), _imported(where, folder) as modules:
-            if not hasattr(modules[0], name):
-                defined = [key for key, value in vars(modules[0]).items() if callable(value)]
-                raise InputError(f"{where} defines no {name!r}. {suggest(name, defined)}")
-            return cls(getattr(modules[0], name), [name, *map(_code_and_constants, modules)])
+    def __init__(self, given: Any = None, folder: Path | None = None) -> None:
+        """`given` may also be "file.py:Name", relative to `folder`, or "package.module:Name"."""
+        self.by_name = given is None
+        self._pickled, self.digest = pack(given, folder or Path.cwd())
 
     @cached_property
     def instance(self) -> Any:
-        with _user_errors("Cannot load the processor on a worker"):
+        with user_errors("Cannot load the processor on a worker"):
             return pickle.loads(self._pickled)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,7 +39,7 @@ class UserProcessor:
         output = events
         if not self.by_name:
             source = (events.layout.parameter("metadata") or {}).get("filename", "its events")
-            with _user_errors(f"The processor failed on {source}"):
+            with user_errors(f"The processor failed on {source}"):
                 output = getattr(self.instance, "process", self.instance)(events)
         if isinstance(output, ak.Array):
             return _Fields(output)
@@ -96,10 +68,6 @@ class UserProcessor:
             chosen = np.flatnonzero(np.ma.filled(found.pop(SELECTED), 0))
             rows, found = rows[chosen], {name: values[chosen] for name, values in found.items()}
         return rows, {name: _with_nan(values) for name, values in found.items()}
-
-    def _also_keyed_by(self, value: object) -> "UserProcessor":
-        self.digest = digest(self.digest, value)
-        return self
 
 
 class _Fields(Mapping[str, Any]):
@@ -153,58 +121,3 @@ def _rows_by_identity(events: ak.Array, output: Mapping[str, Any]) -> Array:
     if (last - first != 1).any():
         raise InputError(f"The processor's {', '.join(names)} do not single out one event each. {advice}.")
     return np.asarray(order[first])
-
-
-@contextmanager
-def _user_errors(context: str) -> Iterator[None]:
-    """Shorten an exception of the user's code to its message and the user's last line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        frames = [(frame.f_globals.get("__file__"), line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix)
-        own = [f" ({Path(file).name}, line {line})" for file, line in frames if file and not file.startswith(ours)]
-        message = str(error).strip().split("\n")[0][:300]
-        raise InputError(f"{context}{own[-1] if own else ''}: {type(error).__name__}: {message}") from error
-
-
-@contextmanager
-def _imported(where: str, folder: Path) -> Iterator[Sequence[ModuleType]]:
-    """The named module, then those that it imports from its own folder, all set to pickle by value."""
-    if not where.endswith(".py"):
-        yield [importlib.import_module(where)]
-        return
-    candidates = [base / Path(where).expanduser() for base in (folder, Path.cwd())]
-    path = next((path.resolve() for path in candidates if path.is_file()), None)
-    if path is None:
-        raise InputError(f"The processor's file {candidates[0]} does not exist.")
-    module, before, own = ModuleType(f"_abcdnn_processor_{path.stem}"), set(sys.modules), []
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    sys.path.append(str(path.parent))
-    try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-        own = [module, *(sys.modules[name] for name in sorted(set(sys.modules) - before) if _is_in(name, path.parent))]
-        for each in own:
-            cloudpickle.register_pickle_by_value(each)
-        yield own
-    finally:
-        sys.path.remove(str(path.parent))
-        # Forget them, so that the next run in this process sees any edits.
-        for each in own:
-            cloudpickle.unregister_pickle_by_value(each)
-        for each in own or [module]:
-            del sys.modules[each.__name__]
-
-
-def _is_in(name: str, folder: Path) -> bool:
-    top, file = folder / name.split(".")[0], Path(getattr(sys.modules[name], "__file__", None) or "")
-    return top.name != "coffea_abcdnn" and (file == top.with_suffix(".py") or file.is_relative_to(top))
-
-
-def _code_and_constants(module: ModuleType) -> object:
-    """With the constants, an edit to a file of cuts that the module reads counts as a change."""
-    constants = {name: value for name, value in vars(module).items() if not name.startswith("__")}
-    return Path(module.__file__ or "").read_bytes(), constants

@@ -40,7 +40,7 @@ class Morpher:
 
     def __init__(self, model: "Model", processor: Any = None) -> None:
         self._model = pickle.dumps(model)
-        self._processor = UserProcessor.load(processor, Path.cwd())
+        self._processor = processor if isinstance(processor, UserProcessor) else UserProcessor(processor)
 
     def __call__(self, events: ak.Array) -> Columns:
         """For every event: the morphed features, the factor `weight`, and `applied`.
@@ -68,7 +68,10 @@ def _unpacked(pickled: bytes) -> "Model":
 
 def write_friends(job: Job, model: "Model") -> tuple[dict[str, dict[str, str]], dict[str, Path]]:
     """Each simulation file's friend, by sample, and the local files among them that belong in the output folder."""
-    morpher, settings = Morpher(model, job.processor), digest(model, job.processor.digest, code_digest())
+    morpher, settings = (
+        Morpher(model, job.processor),
+        digest(storage.dumps(model, "model"), job.processor.digest, code_digest()),
+    )
     version = f"{storage.file_name(job.config.name)}-{settings[:8]}"
     listed: dict[str, dict[str, str]] = {}
     local: dict[str, Path] = {}

@@ -61,7 +61,7 @@ class Job:
         self, config: Config, pool: Pool, work: Path | None = None, last_step: str | None = None, *, fresh: bool = False
     ) -> None:
         self.config, self.pool, self.fresh, self._last_step = config, pool, fresh, last_step
-        self.processor = UserProcessor.load(config.processor, config.folder)
+        self.processor = UserProcessor(config.processor, config.folder)
         self.storage = config.execution.storage and locate(config.execution.storage, config.folder).rstrip("/")
         self.cache = Cache(str(work / "steps") if work else None)
         self._parts = Cache(f"{self.storage}/steps-{digest(work)[:12]}") if self.storage else self.cache
