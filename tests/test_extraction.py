@@ -138,7 +138,8 @@ def test_a_processor_has_the_same_hash_in_every_process(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import abc, numba\nPATHS = {'a', 'b', 'c', 'd'}\n"
         "@numba.njit\ndef double(x):\n    return 2 * x\n"
-        "class Mine(abc.ABC):\n    def process(self, events):\n        return double(PATHS), events in {'x', 'y', 'z'}\n"
+        "class Mine(abc.ABC):\n"
+        "    def process(self, events):\n        return double(PATHS), events in {'x', 'y', 'z'}\n"
     )
     code = "from coffea_abcdnn.execution.shipping import pack, Path; print(pack('mine.py:Mine', Path())[1])"
     environment = os.environ | {"PYTHONHASHSEED": "1"}

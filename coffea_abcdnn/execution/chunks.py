@@ -27,13 +27,17 @@ _REMOTE_PAUSES = (0.5, 2.0)
 
 @dataclass(frozen=True)
 class Chunk:
-    """`rank` is the file's place among its role's files. `metadata` becomes `events.metadata`."""
+    """`rank` is the file's place among its role's files. `metadata` becomes `events.metadata`.
+
+    `needs_scale` marks a background whose size the config does not give.
+    """
 
     file: InputFile
     start: int
     stop: int
     rank: int
     event_numbers: bool
+    needs_scale: bool
     metadata: Mapping[str, Any]
 
 
@@ -54,11 +58,12 @@ class _Here(ExecutorBase):  # type: ignore[misc]
 def chunks_of(dataset: Dataset, size: int, ranks: Mapping[str, int]) -> Iterator[Chunk]:
     """Nearly equal ranges of at most `size` entries. A file with no events has none."""
     metadata = {**dataset.metadata, "dataset": dataset.name, "sample": dataset.sample}
+    needs_scale = dataset.role == "background" and not (dataset.xsec or "scale" in dataset.settings.model_fields_set)
     for file in dataset.files:
         if file.entries and file.url not in dataset.skipped:
             count = -(-file.entries // max(size, file.least_chunk))
             for start, stop in itertools.pairwise(file.entries * i // count for i in range(count + 1)):
-                yield Chunk(file, start, stop, ranks[file.url], dataset.settings.event_numbers, metadata)
+                yield Chunk(file, start, stop, ranks[file.url], dataset.settings.event_numbers, needs_scale, metadata)
 
 
 def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:

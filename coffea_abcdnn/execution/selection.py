@@ -12,7 +12,7 @@ from coffea_abcdnn.execution.chunks import Chunk
 from coffea_abcdnn.execution.processor import UserProcessor, flat
 from coffea_abcdnn.regions import OUTSIDE, Regions
 
-__all__ = ["Part", "Selection", "generator_weights", "identity"]
+__all__ = ["Part", "Selection", "event_weights", "generator_weights", "identity"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,6 @@ class Part:
     events: Columns
     dropped: dict[str, int]
     weight_sum: float | None
-    processor_weighted: bool
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,7 @@ class Selection:
         controls = self.regions.edges if self.regions else {}
         rows, table = self.processor.columns(events, dict.fromkeys([*self.names, *controls]))
         generated = generator_weights(events, chunk)
-        own_weight = WEIGHT in table
-        table[WEIGHT] = _event_weights(table.get(WEIGHT), generated[rows], chunk)
+        table[WEIGHT] = event_weights(table.get(WEIGHT), generated[rows], chunk)
         table |= take(identity(events), rows)
         kept, dropped = np.ones(len(rows), bool), {"rejected": len(events) - len(rows)}
         if self.regions:
@@ -61,7 +59,7 @@ class Selection:
         bad = np.any(list(invalid.values()), axis=0)
         dropped["invalid"] = int(bad.sum())
         weight_sum = float(generated[np.isfinite(generated)].sum()) if self.normalised else None
-        return Part(take(table, np.flatnonzero(kept & ~bad)), dropped, weight_sum, own_weight)
+        return Part(take(table, np.flatnonzero(kept & ~bad)), dropped, weight_sum)
 
 
 def identity(events: ak.Array) -> Columns:
@@ -83,8 +81,12 @@ def _below(values: Array, edge: float) -> Array:
     return np.asarray(values < np.asarray(edge, values.dtype if values.dtype.kind == "f" else np.float64))
 
 
-def _event_weights(returned: Array | None, generated: Floats, chunk: Chunk) -> Floats:
+def event_weights(returned: Array | None, generated: Floats, chunk: Chunk) -> Floats:
+    """The weights that the processor returned, or else the generator's."""
     if returned is None:
+        if chunk.needs_scale and chunk.file.weight == "genWeight":
+            name = chunk.metadata["dataset"]
+            raise InputError(f"The background {name!r} has bare generator weights. Give its `xsec`, or a `scale`.")
         return generated
     negative = generated < 0
     if negative.sum() > 20 and (returned[negative] > 0).all():

@@ -17,7 +17,7 @@ from coffea_abcdnn.prediction import Background, Samples
 from coffea_abcdnn.regions import Regions
 from coffea_abcdnn.workflow.job import Job
 
-__all__ = ["Extraction", "extract_samples", "extract_tables", "normalisation"]
+__all__ = ["Extraction", "cutflow_entry", "extract_samples", "extract_tables", "normalisation", "repeated_rows"]
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,10 @@ def extract_samples(job: Job) -> Extraction:
     def of(role: str, shift: str | None = None) -> dict[str, Columns]:
         return {name: tables[name] for name, each in first.items() if (each.role, each.settings.shift) == (role, shift)}
 
-    data, cutflow["duplicates"] = _distinct(_joined(of("data").values()))
+    data = _joined(of("data").values())
+    cutflow["duplicates"] = len(repeats := repeated_rows(data))
+    if len(repeats):
+        data = take(data, np.delete(np.arange(length(data)), repeats))
     cells = regions.cells(data)
     cutflow["regions"] = _region_counts(data, cells, regions, _hidden(regions, config.unblind))
     for cell in regions.control:
@@ -81,8 +84,8 @@ def extract_tables(
         for chunk, part in job.map_chunks(selection, chosen, "Reading", settings=selection):
             parts[chunk.metadata["sample"], chunk.metadata["dataset"]].append((chunk.file.url, part))
         for dataset in chosen:
-            key = dataset.sample if dataset.name == dataset.sample else f"{dataset.sample}/{dataset.name}"
-            table, account[key] = _assemble(job, dataset, parts.pop((dataset.sample, dataset.name)), selection)
+            table, entry = _assemble(job, dataset, parts.pop((dataset.sample, dataset.name)), selection)
+            account |= entry
             pieces.setdefault(dataset.sample, []).append(table)
     tables = {name: _joined(each) for name, each in pieces.items()}
     return tables, {"samples": account, "luminosity_fraction": _data_fraction(job)}
@@ -104,6 +107,15 @@ def normalisation(job: Job, dataset: Dataset, weight_sums: Iterable[tuple[str, f
     return factor * dataset.xsec * job.config.luminosity / float(f"{total:.9g}")
 
 
+def cutflow_entry(dataset: Dataset, counts: Mapping[str, int | None], scale: float) -> dict[str, Any]:
+    """A dataset's part of the cutflow, under its name. It warns of the files that were skipped."""
+    for reason in dataset.skipped.values():
+        log.warning("Skipped a file. %s", reason)
+    files = {"files": len(dataset.trees) - len(dataset.skipped), "skipped_files": dataset.skipped}
+    name = dataset.sample if dataset.name == dataset.sample else f"{dataset.sample}/{dataset.name}"
+    return {name: {"role": dataset.role, **counts, "scale": scale, **files}}
+
+
 def _data_fraction(job: Job) -> float:
     data = [dataset for dataset in job.datasets if dataset.role == "data"]
     sizes = [sum(file.entries for file in each.files) * len(each.trees) / len(each.files) for each in data]
@@ -120,10 +132,6 @@ def _assemble(
 ) -> tuple[Columns, dict[str, Any]]:
     if not parts:
         raise InputError(f"No events of {dataset.name!r} can be read. {' '.join(dataset.skipped.values())[:500]}")
-    raw = dataset.files[0].weight == "genWeight" and not parts[0][1].processor_weighted
-    unscaled = dataset.xsec is None and "scale" not in dataset.settings.model_fields_set
-    if raw and unscaled and dataset.role == "background":
-        raise InputError(f"The background {dataset.name!r} has bare generator weights. Give its `xsec`, or a `scale`.")
     factor = normalisation(job, dataset, [(url, part.weight_sum or 0.0) for url, part in parts])
     # An empty part's columns may be of another type, which would widen the rest.
     filled = [part.events for _, part in parts if length(part.events)]
@@ -133,12 +141,9 @@ def _assemble(
         dropped.update(part.dropped)
     if dropped["invalid"]:
         log.warning("%s: dropped %d events that hold NaN, None or infinity.", dataset.name, dropped["invalid"])
-    for reason in dataset.skipped.values():
-        log.warning("Skipped a file. %s", reason)
     # With blind data a total would give their number by subtraction.
     read = None if selection.hidden else length(table) + dropped.total()
-    account = {"role": dataset.role, "read": read, **dropped, "kept": length(table), "scale": factor}
-    return table, account | {"files": len(dataset.trees) - len(dataset.skipped), "skipped_files": dataset.skipped}
+    return table, cutflow_entry(dataset, {"read": read, **dropped, "kept": length(table)}, factor)
 
 
 def _joined(tables: Iterable[Columns]) -> Columns:
@@ -150,11 +155,11 @@ def _joined(tables: Iterable[Columns]) -> Columns:
     return table if later.all() else take(table, np.lexsort((table["event"], place)))
 
 
-def _distinct(data: Columns) -> tuple[Columns, int]:
-    """Sorted data without the repeats of any event, and their number."""
+def repeated_rows(data: Columns) -> Array:
+    """The rows of data, sorted by identity, that repeat an earlier event. They must repeat all its values."""
     repeats = 1 + np.flatnonzero(np.all([data[name][1:] == data[name][:-1] for name in IDENTITY], axis=0))
     if not len(repeats):
-        return data, 0
+        return repeats
     differ = np.any([values[repeats] != values[repeats - 1] for values in data.values()], axis=0)
     if differ.any():
         event = ", ".join(f"{name} {data[name][repeats[differ.argmax()]]}" for name in IDENTITY)
@@ -163,7 +168,7 @@ def _distinct(data: Columns) -> tuple[Columns, int]:
             "dataset listed? If these numbers do not identify events, set `event_numbers: false` on the sample."
         )
     log.warning("The data hold %d duplicate events, which are counted once.", len(repeats))
-    return take(data, np.delete(np.arange(length(data)), repeats)), len(repeats)
+    return repeats
 
 
 def _region_counts(data: Columns, cells: Array, regions: Regions, hidden: Sequence[int]) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from coffea_abcdnn.errors import InputError, suggest
 from coffea_abcdnn.estimates.mixing import Analysis, MixingSamples, Training, estimate_mixing
 from coffea_abcdnn.estimates.mixing.analysis import SCORE
 from coffea_abcdnn.execution import UserProcessor
-from coffea_abcdnn.execution.processor import _user_errors as user_errors
+from coffea_abcdnn.execution.shipping import user_errors
 from coffea_abcdnn.hemispheres.matching import VARIABLES, Matching
 from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.workflow.binning import binnings

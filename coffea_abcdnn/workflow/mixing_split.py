@@ -14,13 +14,12 @@ from coffea_abcdnn.digest import digest
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.execution import Chunk, UserProcessor, generator_weights
 from coffea_abcdnn.execution.processor import SELECTED, flat
-from coffea_abcdnn.execution.processor import _user_errors as user_errors
-from coffea_abcdnn.execution.selection import _event_weights as event_weights
-from coffea_abcdnn.execution.selection import identity
+from coffea_abcdnn.execution.selection import event_weights, identity
+from coffea_abcdnn.execution.shipping import user_errors
 from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Part, Sharded
-from coffea_abcdnn.workflow.extraction import _distinct, normalisation
+from coffea_abcdnn.workflow.extraction import normalisation, repeated_rows
 from coffea_abcdnn.workflow.job import Job
 
 __all__ = ["split_samples"]
@@ -131,9 +130,7 @@ def _repeats(splits: list[_Split]) -> list[Array]:
         return []
     table = concatenate(split.ids for split in splits if split.ids)
     order = np.lexsort([table[name] for name in reversed(IDENTITY)])
-    table = take(table, order)
-    _distinct(table)
-    rows = np.sort(order[1:][np.all([table[name][1:] == table[name][:-1] for name in IDENTITY], axis=0)])
+    rows = np.sort(order[repeated_rows(take(table, order))])
     starts = np.cumsum([0, *(split.part.size for split in splits)])
     return [
         each - start for each, start in zip(np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
