@@ -57,6 +57,20 @@ def ensemble_closure(rng):
     return Closure("v", prediction, draw(rng, rng.poisson(3000 * rng.lognormal(0, 0.05))))
 
 
+class Smeared(EventShape):
+    """Made row for row from the events that it is compared with."""
+
+    def shared_noise(self, binning, observed):
+        pairs = binning.index(self.table) * binning.size + binning.index(observed)
+        return np.bincount(pairs, minlength=binning.size**2).reshape(binning.size, -1)
+
+
+def paired_closure(rng):
+    observed, fresh = draw(rng, 2000), draw(rng, 2000)
+    smeared = {"x": 0.96 * observed["x"] + 0.28 * fresh["x"], "y": observed["y"] ** 0.96 * fresh["y"] ** 0.28}
+    return Closure("v", Prediction(Yield(2000), Smeared(smeared)), observed)
+
+
 @pytest.mark.parametrize("dof", [1, 2, 9, 60])
 @pytest.mark.parametrize("p", [0.99, 0.6, 0.3, 0.05, 1e-3, 1e-7])
 def test_tail_probabilities_match_closed_forms(dof, p):
@@ -77,11 +91,12 @@ def test_p_values_survive_a_covariance_from_fewer_members_than_bins(strengths):
     assert 0.44 < (p < 0.5).mean() < 0.56
 
 
-@pytest.mark.parametrize("closure", [plain_closure, subtracted_closure, ensemble_closure])
+@pytest.mark.parametrize("closure", [plain_closure, subtracted_closure, ensemble_closure, paired_closure])
 def test_p_values_are_uniform_when_the_prediction_is_right(closure):
     rng = np.random.default_rng(1)
     runs = [validate([HeldOut(closure(rng))], ["x", "y"]) for _ in range(120)]
-    assert [check.kind for check in runs[0].checks] == ["yield", "shape", "shape", "correlation", "classifier"]
+    kinds = ["yield"] * (closure is not paired_closure) + ["shape", "shape", "correlation", "classifier"]
+    assert [check.kind for check in runs[0].checks] == kinds
     for p_values in np.array([[check.p_value for check in run.checks] for run in runs]).T:
         assert stats.kstest(p_values, "uniform").pvalue > 0.002
     assert np.mean([not run.passed for run in runs]) <= 0.1

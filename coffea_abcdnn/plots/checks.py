@@ -14,6 +14,7 @@ from coffea_abcdnn.plots.style import GREY, panels, plain, styled
 from coffea_abcdnn.prediction.binning import thinned
 from coffea_abcdnn.prediction.template import source_label
 from coffea_abcdnn.validation import Assessment
+from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.joint import Standardiser
 
 __all__ = ["contamination", "correlations", "uncertainties"]
@@ -57,11 +58,11 @@ def correlations(result: Assessment) -> Figure:
     for held in (held for held in result.held_out if held.has_shape):
         standard = Standardiser(held.sample, features)
         data, predicted = map(standard.correlations, (held.closure.observed, held.sample))
-        matrices.append((f"Data in {held.closure.region}", data, 1.0))
+        matrices.append((f"Data: {held.closure.region}", data, 1.0))
         matrices.append(("Those data − their prediction", data - predicted, 0.2))
     for name, prediction in result.predictions.items():
         sample = thinned(prediction.shape.events())
-        matrices.append((f"Prediction in {name}", Standardiser(sample, features).correlations(sample), 1.0))
+        matrices.append((f"Prediction: {region_title(name)}", Standardiser(sample, features).correlations(sample), 1.0))
     figure, pads = panels(len(matrices), 3 if len(matrices) <= 3 else 2)
     for axes, (title, matrix, limit) in zip(pads, matrices, strict=True):
         _triangle(axes, matrix, features, limit)
@@ -73,7 +74,7 @@ def _triangle(axes: Axes, matrix: Floats, names: Sequence[str], limit: float) ->
     size = len(names) - 1
     lower = np.where(np.tri(size, dtype=bool), matrix[1:, :-1], np.nan)
     mesh = axes.pcolormesh(lower, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    labels = [plain(name if len(name) <= 12 else f"{name[:11]}…") for name in names]
+    labels = [plain(name if len(name) <= 12 else f"{name[:6]}…{name[-5:]}") for name in names]
     crowded = len(names) > _MOST_NUMBERED
     turned = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if size * max(map(len, labels)) > 40 else {}
     axes.set_xticks(np.arange(size) + 0.5, labels[:-1], fontsize=7 if crowded else 9, **turned)

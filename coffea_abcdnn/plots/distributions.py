@@ -14,6 +14,7 @@ from coffea_abcdnn.plots.style import GREY, ORANGE, PURPLE, RED, ratio_panels, s
 from coffea_abcdnn.prediction import Binning, Template
 from coffea_abcdnn.regions import Regions
 from coffea_abcdnn.validation import Assessment
+from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.control import ControlRegion, covering
 from coffea_abcdnn.validation.verdict import p_text
 
@@ -96,8 +97,9 @@ def _nearest(controls: Sequence[ControlRegion], regions: Regions) -> list[Contro
 
 def _title(result: Assessment, name: str) -> str:
     regions = result.regions
-    where = f"{name}: {regions.label(regions.signal[name][0])}" if regions and len(regions.signal[name]) == 1 else name
-    return f"{where} (blind)" if result.blind else where
+    unnamed = name == "signal" and regions is not None and len(regions.signal[name]) == 1
+    where = regions.label(regions.signal[name][0]) if regions and unnamed else region_title(name)
+    return f"{where} ({'blind' if result.blind else 'unblinded'})"
 
 
 def _signal_panel(pads: Sequence[Axes], result: Assessment, name: str, binning: Binning, predicted: Template) -> Panel:

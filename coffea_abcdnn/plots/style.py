@@ -41,7 +41,7 @@ _STYLE = {
     **{f"{axis}tick.major.pad": 4 for axis in "xy"},
     **{f"{axis}tick.minor.visible": False for axis in "xy"},  # they would be most of the drawing time
 }
-_WIDTH, _LEFT, _RIGHT, _BOTTOM, _TOP = 4.2, 0.85, 0.2, 0.6, 0.35  # inches, of a panel and its margins
+_WIDTH, _LEFT, _RIGHT, _BOTTOM, _TOP = 4.2, 0.85, 0.2, 0.66, 0.32  # inches, of a panel and its margins
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,4 +105,5 @@ def _grid(count: int, columns: int | None, pads: Sequence[float]) -> tuple[Figur
             box = (left / width, bottom / height, (_WIDTH - _LEFT - _RIGHT) / width, pad / height)
             stacks[-1].append(axes := figure.add_axes(box))
             axes.yaxis.set_label_coords(-0.19, 1)
+            axes.xaxis.set_major_formatter("{x:.7g}")  # a power of ten at the axis' end would overprint its label
     return figure, stacks

@@ -44,6 +44,10 @@ class Shape(ABC):
     def template(self, binning: Binning) -> Template:
         """Contents of any positive sum, their variances, spread and shape variations. No rates."""
 
+    def shared_noise(self, binning: Binning, observed: Columns) -> Floats | None:
+        """Cov(contents[i], observed[j]), for a closure's shape that is made from the very events it is compared with."""
+        return None
+
 
 @dataclass(frozen=True)
 class EventShape(Shape):

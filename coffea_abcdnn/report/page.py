@@ -17,6 +17,7 @@ from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.report.tables import budget_tables, closure_tables, control_table, yield_table
 from coffea_abcdnn.validation import Assessment
+from coffea_abcdnn.validation.assessment import region_title
 
 __all__ = ["notebook_view", "write_report"]
 
@@ -51,7 +52,10 @@ def write_report(result: Assessment, folder: Path) -> None:
 
 
 def notebook_view(result: Assessment) -> str:
-    images = [_image(plots.signal_region(result, name), f"The prediction in {name}.") for name in result.signal_regions]
+    images = [
+        _image(plots.signal_region(result, name), f"Prediction: {region_title(name)}.")
+        for name in result.signal_regions
+    ]
     return _render("notebook.html", result, images=images)
 
 
@@ -82,9 +86,9 @@ def _image(figure: Figure, caption: str, file: str = "") -> _Image:
 def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
     """Each figure's section, file name and caption. One at a time, to bound the memory."""
     for name in result.signal_regions:
-        caption = f"The prediction in {name}. Outer bins hold the overflow."
+        caption = f"Prediction: {region_title(name)}. Outer bins hold the overflow."
         yield "signal", f"prediction_{name}", caption, plots.signal_region(result, name)
-        caption = f"The relative uncertainty of each bin in {name}, by source."
+        caption = f"The relative uncertainty of each bin, by source: {region_title(name)}."
         yield "signal", f"uncertainty_{name}", caption, plots.uncertainties(result, name)
     for number, held in enumerate(result.held_out, 1):
         if held.has_shape:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from coffea_abcdnn.prediction.template import source_label
 from coffea_abcdnn.report.summary import summary, with_error
 from coffea_abcdnn.validation import Assessment
+from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.verdict import p_text
 
 __all__ = ["Table", "budget_tables", "closure_tables", "control_table", "yield_table"]
@@ -34,7 +35,10 @@ def yield_table(result: Assessment) -> Table:
     for group, role in (("backgrounds", "fixed"), ("signals", "signal")):
         rows += [[f"{name} ({role})", *(_count(each[group][name]) for each in columns)] for name in columns[0][group]]
     rows.append(["Data", *(_count(each["observed"]) if "observed" in each else "blind" for each in columns)])
-    titles = [f"{name} ({each['cells'][0]})" if len(each["cells"]) == 1 else name for name, each in regions.items()]
+    titles = [
+        region_title(name) + f" ({'; '.join(each['cells'])})" * (len(each["cells"]) == 1)
+        for name, each in regions.items()
+    ]
     return Table("Yields", ["Events", *titles], rows)
 
 

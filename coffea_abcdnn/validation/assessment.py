@@ -15,7 +15,12 @@ from coffea_abcdnn.validation.control import ControlRegion
 from coffea_abcdnn.validation.nonclosure import widened
 from coffea_abcdnn.validation.verdict import Validation, validate
 
-__all__ = ["Assessment", "SignalRegion"]
+__all__ = ["Assessment", "SignalRegion", "region_title"]
+
+
+def region_title(name: str) -> str:
+    """A signal region's name, for a heading. The default one alone would read as the process."""
+    return "signal region" if name == "signal" else name
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,21 @@ from coffea_abcdnn.validation.significance import Discrepancy, discrepancy
 __all__ = ["Comparison", "HeldOut"]
 
 LEAST_EVENTS = 25  # effective events in a bin, for Gaussian errors to hold
+_LEAST_NOISE = 0.01
 _TAILS = (0.005, 0.025, 0.975, 0.995)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Shapes alone: the prediction has the data's total. `unit` is the weight of a typical data event."""
+    """Shapes alone: the prediction has the data's total. `unit` is the weight of a typical data event.
+
+    `shared` is the covariance between the two, where the prediction is made from these data.
+    """
 
     predicted: Template
     observed: Template
     unit: float
+    shared: Floats | None = None
 
     @property
     def residual(self) -> Floats:
@@ -66,7 +71,10 @@ class Comparison:
         ensemble = predicted.spread if predicted.members > 1 else None
         exact = replace(predicted, shapes=shapes, spread=predicted.spread if ensemble is None else None)
         counting = (self.observed.variances + self.unit * (pooled - self.observed.values)).clip(min=self.unit**2)
-        known = at_fixed_total(exact.covariance(rates=False) * stretch + np.diag(counting), pooled)
+        known = exact.covariance(rates=False) * stretch + np.diag(counting)
+        if self.shared is not None:
+            known = _positive_definite(known - (self.shared + self.shared.T) * np.sqrt(stretch), counting)
+        known = at_fixed_total(known, pooled)
         estimated = np.zeros_like(known) if ensemble is None else at_fixed_total(ensemble * stretch, pooled)
         # The metric takes only the ensemble's overall level, so that its noise cannot pick the directions.
         level = np.diag(estimated) @ (1 / pooled) / (len(pooled) - 1)
@@ -76,6 +84,13 @@ class Comparison:
         whiten, colour = directions / roots @ directions.T / scale, scale[:, None] * directions * roots @ directions.T
         known, estimated = (whiten @ part @ whiten.T for part in (known, estimated))
         return _Whitened(whiten @ self.residual, known, estimated, predicted.members, colour)
+
+
+def _positive_definite(covariance: Floats, counting: Floats) -> Floats:
+    """A difference of estimates can be too small in some direction: keep a share of the data's noise in each."""
+    scale = np.sqrt(np.outer(counting, counting))
+    strengths, directions = np.linalg.eigh(covariance / scale)
+    return np.asarray(directions * strengths.clip(min=_LEAST_NOISE) @ directions.T * scale, np.float64)
 
 
 @dataclass(frozen=True)
@@ -131,9 +146,12 @@ class HeldOut:
         return discrepancy(np.array([self.excess]), np.array([[variance]]))
 
     def compare(self, binning: Binning) -> Comparison:
-        predicted = self.closure.prediction.shape.template(binning)
-        observed = binning.fill(self.closure.observed)
-        return Comparison(predicted.scaled(self.observed / predicted.total), observed, self._unit)
+        shape, observed = self.closure.prediction.shape, self.closure.observed
+        predicted, shared = shape.template(binning), shape.shared_noise(binning, observed)
+        factor = self.observed / predicted.total
+        return Comparison(
+            predicted.scaled(factor), binning.fill(observed), self._unit, None if shared is None else shared * factor
+        )
 
     def quantiles(self, observable: Observable) -> Binning:
         """Up to ten bins of equal predicted content, with the tails split off where they hold events enough."""
