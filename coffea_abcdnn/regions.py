@@ -65,6 +65,11 @@ class Regions:
         hidden = set(self.excluded).union(*self.signal.values())
         return tuple(cell for cell in range(self.size) if cell not in hidden)
 
+    @property
+    def used(self) -> tuple[int, ...]:
+        """The control and signal regions' cells."""
+        return tuple(sorted(set(range(self.size)) - set(self.excluded)))
+
     def cells(self, table: Mapping[str, Array]) -> Array:
         """Each event's cell, or OUTSIDE if it lies below a first edge or has a NaN control."""
         index, inside = np.zeros((), np.int16), np.ones((), bool)

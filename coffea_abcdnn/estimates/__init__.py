@@ -1,0 +1,1 @@
+"""Each method, from extracted samples to an `Estimate`."""

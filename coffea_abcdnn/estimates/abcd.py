@@ -1,0 +1,106 @@
+"""`method: abcd`: the extended ABCD formula in each bin of an observable."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coffea_abcdnn.abcd import Stencil, held_out
+from coffea_abcdnn.abcd.formula import product
+from coffea_abcdnn.columns import WEIGHT, Array, Columns, Floats, weights
+from coffea_abcdnn.estimates.normalisation import normalise
+from coffea_abcdnn.estimates.target import Target
+from coffea_abcdnn.levels import Levels
+from coffea_abcdnn.prediction import Binning, Closure, Estimate, Prediction, Samples, Shape, Template, at_fixed_total
+from coffea_abcdnn.regions import Regions
+
+__all__ = ["AbcdShape", "estimate_abcd", "predict_by_bin"]
+
+_RAKING_PASSES = 20
+
+
+@dataclass(frozen=True)
+class AbcdShape(Shape):
+    """`powers` has a row for each cell of the signal region, and `yields` each cell's share.
+
+    A bin in which some control region has no positive count has no formula. It takes the shape of
+    the regions in the numerator instead, with an error of 100% and one event.
+    """
+
+    target: Target
+    regions: Regions
+    powers: Floats
+    yields: Floats
+    raked: Columns
+
+    def events(self) -> Columns:
+        return self.raked
+
+    def template(self, binning: Binning) -> Template:
+        events = self.target.events
+        index = binning.index(events) * self.regions.size + self.regions.cells(events)
+
+        def fill(weight: Floats) -> Floats:
+            sums = np.bincount(index, weight, binning.size * self.regions.size)
+            return sums.reshape(binning.size, -1).astype(np.float64)
+
+        squares = fill(weights(events) ** 2)
+        values, variances = self._formula(fill(weights(events)), squares)
+        shapes = {name: self._formula(fill(each), squares)[0] - values for name, each in self.target.varied().items()}
+        # The total's error belongs to the yield.
+        variances = np.diag(at_fixed_total(np.diag(variances), values)).clip(min=0)
+        return Template(binning.edges, values, variances, shapes)
+
+    def _formula(self, counts: Floats, squares: Floats) -> tuple[Floats, Floats]:
+        values, variances = np.zeros((2, len(counts)))
+        for powers, total in zip(self.powers, self.yields, strict=True):
+            value, variance = product(counts, squares, powers)
+            [inclusive], _ = product(counts.sum(axis=0)[None], squares.sum(axis=0)[None], powers)
+            donors = counts[:, powers > 0].sum(axis=1)
+            substitute = donors.clip(min=0) * inclusive / donors.sum()
+            one_event = inclusive * squares[:, powers > 0].sum() / donors.sum() ** 2
+            variance = np.where(np.isnan(value), substitute**2 + one_event**2, variance)
+            value = np.where(np.isnan(value), substitute, value)
+            values += value * total / value.sum()
+            variances += variance * (total / value.sum()) ** 2
+        return values, variances
+
+
+def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Binning]) -> Estimate:
+    """Predict each signal region with the published formula.
+
+    Templates of any observable come from the formula. The events are control-region events,
+    reweighted until they reproduce it in `binnings`, which maps each feature to its bins.
+    """
+    target = Target.of(samples, regions, binnings)
+    closures = []
+    if rehearsal := held_out(regions):
+        layout, tests_yield = rehearsal
+        [(label, cells)] = layout.signal.items()
+        prediction = predict_by_bin(target.within(layout, layout.control), layout, binnings)[label]
+        closures.append(Closure(label, prediction, target.within(layout, cells).output(binnings), tests_yield))
+    return Estimate(predict_by_bin(target, regions, binnings), tuple(closures))
+
+
+def predict_by_bin(target: Target, regions: Regions, binnings: Mapping[str, Binning]) -> dict[str, Prediction]:
+    levels = Levels.choose(regions, target.events)
+    predictions = {}
+    for name, normalisation in normalise(target, levels, refined=False).items():
+        cells = regions.signal[name]
+        powers = np.array([Stencil.of(regions, cell).powers(regions) for cell in cells])
+        shares = np.bincount(levels.parents[normalisation.cells], normalisation.shares)[list(cells)]
+        parts = (target, regions, powers, shares * normalisation.total.value)
+        donors = target.within(regions, np.flatnonzero((powers > 0).any(axis=0))).output(binnings)
+        goals = [AbcdShape(*parts, {}).template(binning).values for binning in binnings.values()]
+        weight = _rake(weights(donors), [binning.index(donors) for binning in binnings.values()], goals)
+        predictions[name] = Prediction(normalisation.total, AbcdShape(*parts, {**donors, WEIGHT: weight}))
+    return predictions
+
+
+def _rake(weight: Floats, indices: Sequence[Array], goals: Sequence[Floats]) -> Floats:
+    """Iterative proportional fitting. Strongly correlated features may leave no exact solution."""
+    for _ in range(_RAKING_PASSES):
+        for index, goal in zip(reversed(indices), reversed(goals), strict=True):
+            sums = np.bincount(index, weight, len(goal))
+            weight = weight * np.divide(goal, sums, out=np.zeros(len(goal)), where=sums > 0)[index]
+    return weight

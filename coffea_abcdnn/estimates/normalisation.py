@@ -1,0 +1,97 @@
+"""The signal regions' yields and their uncertainties, from extended ABCD."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from coffea_abcdnn.abcd import Extrapolation, Stencil
+from coffea_abcdnn.columns import Array, Columns, Floats, weights
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.estimates.target import Target
+from coffea_abcdnn.levels import Levels
+from coffea_abcdnn.prediction import Yield
+
+__all__ = ["Normalisation", "cell_sums", "normalise"]
+
+_STEP = 1e-3  # of a standard deviation, for derivatives
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """A signal region's yield, and how it divides among the fine `cells`.
+
+    Each row of `statistical` is an independent 1σ shift of `shares`; `extrapolation` is another.
+    """
+
+    total: Yield
+    cells: Array
+    shares: Floats
+    statistical: Floats
+    extrapolation: Floats
+
+
+def cell_sums(levels: Levels, table: Columns, weight: Floats | None = None) -> Floats:
+    """The sum of weights in each fine cell."""
+    sums = np.bincount(levels.fine.cells(table), weights(table) if weight is None else weight, levels.fine.size)
+    return sums.astype(np.float64)
+
+
+def normalise(
+    target: Target, levels: Levels, *, refined: bool, simulation: Columns | None = None
+) -> Mapping[str, Normalisation]:
+    """Extrapolate the counts or, given `simulation`, their ratio to it.
+
+    The published formula takes an open bin as one step from its neighbour. The alternative follows the
+    trend to each of its true values, with no sign of levelling off. `refined` takes their geometric
+    mean. The distance to the farther one, less its statistical part, is `yield_extrapolation`.
+    """
+    counts, errors = _counts(levels, target.events)
+    varied = {name: cell_sums(levels, target.events, weight) for name, weight in target.varied().items()}
+    trials = np.vstack([counts, *varied.values(), *(counts + _STEP * np.diag(errors)[errors > 0])])
+    simulated: list[Floats | None] = [None]
+    if simulation is not None:
+        sums, errors = _counts(levels, simulation)
+        simulated = [sums, *(sums + _STEP * np.diag(errors)[errors > 0])]
+
+    def predict(cell: int) -> Floats:
+        """(nominal, textbook, alternative; trials; fine cells)."""
+        stencil, rows = Stencil.of(levels.coarse, cell), []
+        for number, ratios in enumerate(simulated):
+            ways, tried = Extrapolation(levels, cell, stencil, ratios), trials[:1] if number else trials
+            with np.errstate(invalid="ignore", divide="ignore"):
+                rows.append(np.stack([ways.textbook(tried), ways.alternative(tried)]))
+        textbook, alternative = both = np.concatenate(rows, axis=1)
+        if not (np.isfinite(both) & (both > 0)).all():
+            raise InputError(
+                f"The yield of {levels.coarse.label(cell)} is undetermined: the counts do not fall toward this open "
+                "bin, or a background's normalisation error could empty a control region."
+            )
+        nominal = np.sqrt(textbook * alternative) if refined and len(stencil.axes) > 1 else textbook
+        return np.stack([nominal, textbook, alternative])
+
+    results = {}
+    for region, cells in levels.coarse.signal.items():
+        children = np.concatenate([np.flatnonzero(levels.parents == cell) for cell in cells])
+        results[region] = _summarise(np.concatenate([predict(cell) for cell in cells], axis=-1), children, list(varied))
+    return results
+
+
+def _counts(levels: Levels, table: Columns) -> tuple[Floats, Floats]:
+    return cell_sums(levels, table), np.sqrt(cell_sums(levels, table, weights(table) ** 2))
+
+
+def _summarise(predicted: Floats, cells: Array, nuisances: list[str]) -> Normalisation:
+    totals = predicted.sum(axis=-1)
+    logs, shares, noisy = np.log(totals), predicted / totals[..., None], slice(1 + len(nuisances), None)
+    slopes = (logs[:, noisy] - logs[:, :1]) / _STEP
+    farther = 1 + int(np.argmax(abs(logs[1:, 0] - logs[0, 0])))
+    gap = logs[farther, 0] - logs[0, 0]
+    excess = np.sqrt(max(0.0, gap**2 - np.square(slopes[farther] - slopes[0]).sum()))
+    rates = {"yield_stat": float(np.linalg.norm(slopes[0]))}
+    if excess > 1e-9:
+        rates["yield_extrapolation"] = float(excess)
+    rates |= {name: float(totals[0, row] / totals[0, 0] - 1) for row, name in enumerate(nuisances, 1)}
+    nominal = shares[0, 0]
+    statistical = (shares[0, noisy] - nominal) / _STEP
+    return Normalisation(Yield(float(totals[0, 0]), rates), cells, nominal, statistical, shares[farther, 0] - nominal)

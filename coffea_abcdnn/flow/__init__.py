@@ -1,0 +1,1 @@
+"""The neural autoregressive flow and its trainer. They need only numpy and torch."""

@@ -1,0 +1,171 @@
+"""A trained ensemble, and how to make one from raw events."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.flow.design import Design
+from coffea_abcdnn.flow.discrepancy import chunks
+from coffea_abcdnn.flow.frames import whitening
+from coffea_abcdnn.flow.network import Network
+from coffea_abcdnn.flow.train import Events, Fitted, Member, Problem, train
+from coffea_abcdnn.flow.warp import Bounds, Warp
+
+__all__ = ["MapLike", "Morph", "Trained", "Training", "choose_device", "fit_morph"]
+
+MapLike = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+
+MOST_SOURCE_EVENTS = 400_000
+REPLICAS = (32, 16)  # over the whole ensemble: of the statistics, and of the prior
+_FARTHEST_REWEIGHTING = 1.5  # standard deviations: beyond it, under a tenth of the events carry the weight
+_BATCH_BYTES = {"cpu": 1.2e9, "cuda": 2e10}
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Morph:
+    """`design` has a row for each cell. An ensemble that only reweights has `moves` false."""
+
+    warp: Warp
+    design: Floats
+    members: tuple[Member, ...]
+    moves: bool
+
+    def run(
+        self, member: int, points: Array, origins: Array, destinations: Array, change: Array | float = 0.0
+    ) -> tuple[Floats, Floats]:
+        """Warped events from the cells `origins`, morphed into `destinations`, and their unnormalised weights.
+
+        `change` is added to the member's coefficients.
+        """
+        own = self.members[member]
+        network, entered = Network([own.layers], _CPU), own.frames.enter(points, origins)
+        morphed, log_weights = np.empty_like(entered), np.empty(len(points), np.float32)
+        with torch.inference_mode():
+            for cell in np.flatnonzero(np.bincount(destinations)):
+                parameters = torch.as_tensor(self.design[cell] @ (own.coefficients + change)).float()[None]
+                chosen = np.flatnonzero(destinations == cell)
+                for piece in chunks(0, len(chosen), len(chosen), _CPU, rows=8192):
+                    rows = chosen[piece]
+                    moved, logs = network(parameters, network.inputs(torch.as_tensor(entered.take(rows, 1))[None]))
+                    morphed[:, rows], log_weights[rows] = moved[0].numpy(), logs[0].numpy()
+        return own.frames.leave(morphed), np.exp(log_weights.astype(np.float64))
+
+    def weights(self, member: int, points: Array, origins: Array, destination: int) -> Floats:
+        return self.run(member, points, origins, np.full(len(origins), destination))[1]
+
+
+class Trained(NamedTuple):
+    morph: Morph
+    fits: list[Fitted]
+
+
+@dataclass(frozen=True)
+class Training:
+    """With `map_members`, each member is a task of its own; otherwise they train here, in batches."""
+
+    members: int
+    transform: str
+    bounds: Sequence[Bounds]
+    seed: tuple[int, ...]
+    device: str | None = None
+    map_members: MapLike | None = None
+    progress: Callable[[float], None] = lambda _: None
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+    return device
+
+
+def fit_morph(
+    source: Events, target: Events, design: Design, wanted: Sequence[int], training: Training, *, pooled: bool
+) -> Trained:
+    """Learn to morph raw `source` events into `target`'s cells, in order to predict the cells `wanted`.
+
+    Both are in random order, and `source` has at most MOST_SOURCE_EVENTS for each flow that it feeds.
+    """
+    generator = np.random.default_rng(training.seed)
+    warp = _fit_warp(source, target, design, wanted, training.bounds, pooled=pooled)
+    source, target = (
+        Events(warp.forward(each.points, generator.random(len(each.cells))), each.weights, each.cells)
+        for each in (source, target)
+    )
+    replicas = tuple(-(-count // training.members) for count in REPLICAS)
+    problem = Problem(source, target, design, pooled, training.transform, (replicas[0], replicas[1]))
+    if training.transform == "reweight":
+        _check_overlap(problem, wanted)
+    seeds = [(*training.seed, member) for member in range(training.members)]
+    fits: list[Fitted] = []
+    if training.map_members:
+        for done in training.map_members(partial(_train_alone, problem, training.device), seeds):
+            fits.append(done)
+            training.progress(len(fits) / len(seeds))
+    else:
+        device = choose_device(training.device)
+        size = max(1, int(_BATCH_BYTES.get(device.type, _BATCH_BYTES["cpu"]) / problem.bytes_for_each_member()))
+        for batch in np.array_split(np.array(seeds), -(-len(seeds) // size)):
+            start, share = len(fits) / len(seeds), len(batch) / len(seeds)
+            fits += train(problem, batch.tolist(), device, partial(_report, training.progress, start, share))
+    members = tuple(fit.member for fit in fits)
+    return Trained(Morph(warp, design.rows, members, training.transform != "reweight"), fits)
+
+
+def _report(progress: Callable[[float], None], start: float, share: float, fraction: float) -> None:
+    progress(start + share * fraction)
+
+
+def _train_alone(problem: Problem, device: str | None, seed: Sequence[int]) -> Fitted:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # A worker's other cores belong to other tasks.
+    try:
+        return train(problem, [seed], choose_device(device), lambda _: None)[0]
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _fit_warp(
+    source: Events, target: Events, design: Design, wanted: Sequence[int], bounds: Sequence[Bounds], *, pooled: bool
+) -> Warp:
+    size, kept = len(design.rows), target.weights[0] > 0
+    events, cells = (target.points, target.cells) if kept.all() else (target.points[kept], target.cells[kept])
+    if not pooled:  # The simulation passes through the same coordinates, as cells of its own.
+        half = min(len(cells), 50_000)
+        events = np.concatenate([events[:half], source.points, events[half:]])
+        cells = np.concatenate([cells[:half], source.cells + size, cells[half:]])
+    counts = np.bincount(cells, minlength=size)[:size].astype(np.float64)
+
+    def expect(statistics: Floats) -> Floats:
+        known = np.flatnonzero(~np.isnan(statistics[:size, 0]))
+        return design.rows[list(wanted)] @ design.regress(known, counts[known], statistics[known])
+
+    return Warp.fit(events, cells, bounds, expect)
+
+
+def _check_overlap(problem: Problem, wanted: Sequence[int]) -> None:
+    """Weights cannot put events where the source has none."""
+    size, cells = len(problem.design.rows), np.unique(problem.target.cells)
+    source, target = problem.source.moments(size), problem.target.moments(size)
+    if problem.pooled:
+        counts = np.bincount(problem.target.cells)[cells].astype(np.float64)
+        expected = problem.design.rows[list(wanted)] @ problem.design.regress(cells, counts, target.means[cells])
+        gaps = expected[:, None] - source.means[np.unique(problem.source.cells)]
+    else:
+        gaps = (target.means - source.means)[cells, None]
+    distances = np.linalg.norm(gaps @ whitening(source.within, np.arange(gaps.shape[-1])), axis=-1).min(axis=1)
+    if (distance := float(np.median(distances))) > _FARTHEST_REWEIGHTING:
+        raise InputError(
+            f"The regions do not overlap enough to reweight: the control regions put the target {distance:.1f} "
+            f"standard deviations from the nearest source, and the limit is {_FARTHEST_REWEIGHTING}. "
+            "Use `transform: both`, which also moves the events."
+        )

@@ -1,0 +1,29 @@
+"""Train ABCDnn with a run's config."""
+
+from coffea_abcdnn.config import Abcdnn
+from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
+from coffea_abcdnn.model import Model
+from coffea_abcdnn.prediction import Estimate, Samples
+from coffea_abcdnn.workflow.job import Job
+
+__all__ = ["estimate"]
+
+
+def estimate(job: Job, samples: Samples) -> tuple[Estimate, Model]:
+    config, method = job.config, job.config.method
+    assert isinstance(method, Abcdnn)
+    with job.progress("Training") as advance:
+        return estimate_abcdnn(
+            samples,
+            config.grid,
+            list(config.features),
+            members=method.members,
+            transform=method.transform,
+            source=method.source,
+            normalisation=method.normalisation,
+            bounds={name: feature.bounds for name, feature in config.features.items()},
+            seed=config.seed,
+            device=method.device,
+            progress=advance,
+            map_members=job.pool.map if job.pool.workers > 1 and method.device == "cpu" else None,
+        )
