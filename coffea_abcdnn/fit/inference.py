@@ -55,7 +55,7 @@ def measure(location: str | os.PathLike[str]) -> Measurement:
         raise InputError(f"{location} holds no {WORKSPACE}. Give the output folder of a run.")
     try:
         likelihood = Likelihood(json.loads(storage.read_bytes(path)))
-    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, pyhf.exceptions.InvalidSpecification) as error:
-        raise InputError(f"{path} is not a pyhf workspace: {str(error).strip().splitlines()[0]}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, pyhf.exceptions.InvalidSpecification) as cause:
+        raise InputError(f"{path} is not a pyhf workspace: {str(cause).strip().splitlines()[0]}") from cause
     mu, error = likelihood.fit()
     return Measurement(mu, error, *likelihood.limits(mu, error), likelihood.signals, likelihood.asimov)

@@ -105,7 +105,8 @@ class Likelihood:
         batches = np.resize(trials, (math.ceil(len(trials) / _BATCH), _BATCH, len(parameters)))
         logs = np.concatenate([self._batched.logpdf(batch, data) for batch in batches])
         up, down = logs[: len(trials)].reshape(2, -1)
-        return np.nan_to_num(-2 * (up - down) / np.diag(np.subtract(*np.split(trials, 2))), posinf=0, neginf=0)
+        slopes: Floats = -2 * (up - down) / np.diag(np.subtract(*np.split(trials, 2)))
+        return np.nan_to_num(slopes, posinf=0, neginf=0)
 
     def _minimum(self, data: Floats, mu: float | None) -> Any:
         start = self._with(self._start, self._units[self._at] if mu is None else mu)

@@ -1,8 +1,10 @@
 """The uncertainty budget, correlations and signal contamination."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -29,7 +31,7 @@ def uncertainties(result: Assessment, region: str | None = None) -> Figure:
     templates = result.templates[result.region_name(region)]
     sources = list(dict.fromkeys(source for template in templates.values() for source in template.budget()))
     figure, pads = panels(len(templates))
-    entries = {}
+    entries: dict[str, Artist] = {}
     for axes, (feature, template) in zip(pads, templates.items(), strict=True):
         percent = 100 / np.where(template.values > 0, template.values, np.nan)
         total = template.errors() * percent
@@ -76,7 +78,9 @@ def _triangle(axes: Axes, matrix: Floats, names: Sequence[str], limit: float) ->
     mesh = axes.pcolormesh(lower, cmap="RdBu_r", vmin=-limit, vmax=limit)
     labels = [plain(name if len(name) <= 12 else f"{name[:6]}…{name[-5:]}") for name in names]
     crowded = len(names) > _MOST_NUMBERED
-    turned = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if size * max(map(len, labels)) > 40 else {}
+    turned: dict[str, Any] = (
+        {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if size * max(map(len, labels)) > 40 else {}
+    )
     axes.set_xticks(np.arange(size) + 0.5, labels[:-1], fontsize=7 if crowded else 9, **turned)
     axes.set_yticks(np.arange(size) + 0.5, labels[1:], fontsize=7 if crowded else 9)
     axes.tick_params(length=0)

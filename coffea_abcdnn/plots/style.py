@@ -11,6 +11,7 @@ import mplhep
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
+from matplotlib.rcsetup import cycler
 
 __all__ = ["BLUE", "GREY", "ORANGE", "PURPLE", "RED", "panels", "plain", "ratio_panels", "styled"]
 
@@ -19,7 +20,7 @@ BLUE, ORANGE, RED, PURPLE, GREY = "#5790fc", "#f89c20", "#e42536", "#964a8b", "#
 
 _STYLE = {
     **mplhep.style.ROOT,
-    "axes.prop_cycle": mpl.rcsetup.cycler(color=[BLUE, ORANGE, RED, PURPLE, GREY, "#7a21dd"]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, RED, PURPLE, GREY, "#7a21dd"]),
     "font.family": ["TeX Gyre Heros", "DejaVu Sans"],
     "font.size": 11,
     "axes.labelsize": 12,

@@ -45,7 +45,7 @@ class Shape(ABC):
         """Contents of any positive sum, their variances, spread and shape variations. No rates."""
 
     def shared_noise(self, binning: Binning, observed: Columns) -> Floats | None:
-        """Cov(contents[i], observed[j]), for a closure's shape that is made from the very events it is compared with."""
+        """Cov(contents[i], observed[j]), for a closure's shape made from the events it is compared with."""
         return None
 
 

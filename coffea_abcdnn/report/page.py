@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from matplotlib.figure import Figure
@@ -119,5 +119,5 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
     elif diagnostics is not None:
         from coffea_abcdnn.plots.mixing import figures
 
-        for stem, (caption, figure) in figures(diagnostics).items():
+        for stem, (caption, figure) in figures(cast("Any", diagnostics)).items():
             yield "method", stem, caption, figure

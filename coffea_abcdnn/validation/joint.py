@@ -70,7 +70,7 @@ def classifier_test(held: HeldOut, standard: Standardiser) -> tuple[Discrepancy,
     linear in their contents, and the null distribution of its score includes the training itself.
     """
     cells = _Cells(standard, held.sample, int(np.clip(math.log2(held.size / LEAST_EVENTS), 1, _MOST_SPLITS)))
-    comparison = held.compare(Binning(cells, np.arange(len(cells.centres) + 1) - 0.5))
+    comparison = held.compare(Binning(cells, np.arange(len(cells.centres) + 1, dtype=np.float64)))
     if len(cells.centres) == 1:
         return Discrepancy(), 0.5
     distances = np.square(cells.centres[:, None] - cells.centres).sum(axis=2)
