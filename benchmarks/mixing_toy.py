@@ -37,12 +37,12 @@ def jets(rng, size, signal=False):
         "mass": np.zeros_like(jet_pt),
     }
     flat = {name: values.transpose(1, 2, 0).astype(np.float32).ravel() for name, values in fields.items()}
-    return ak.unflatten(ak.zip(flat), 4)
+    return ak.unflatten(ak.zip(flat), np.full(size, 4))
 
 
 def features(jets):
     """`balance` compares the pairs' sharing of pt, and `planes` their decay planes. `mass` is the sum of their masses."""
-    pt, eta, phi = (ak.to_numpy(ak.flatten(jets[name])).reshape(-1, 4).astype(float) for name in ("pt", "eta", "phi"))
+    pt, eta, phi = (ak.to_numpy(jets[name][:, :4]).astype(float) for name in ("pt", "eta", "phi"))
     order = np.argsort(-np.cos(phi - np.take_along_axis(phi, pt.argmax(axis=1)[:, None], 1)), axis=1)
     (pt, other), (eta, other_eta), (phi, other_phi) = (
         np.take_along_axis(each, order, 1).reshape(-1, 2, 2).T for each in (pt, eta, phi)

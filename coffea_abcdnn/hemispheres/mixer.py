@@ -1,19 +1,24 @@
 """From recipients and a library to mixed events."""
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import awkward as ak
 import numpy as np
 
 from coffea_abcdnn.columns import WEIGHT, Array
+from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.hemispheres import jets as flat_jets
 from coffea_abcdnn.hemispheres.library import Library
+from coffea_abcdnn.hemispheres.matching import CATEGORIES
 from coffea_abcdnn.hemispheres.search import Neighbours
 
 if TYPE_CHECKING:
     from coffea_abcdnn.hemispheres.sample import Hemispheres
 
 __all__ = ["Mixer"]
+
+_MOST_MOVES = 8
 
 
 class Mixer:
@@ -24,7 +29,9 @@ class Mixer:
         keys.check_like(library.keys)
         self.recipients, self.library = recipients, library
         self._max_eta = library.keys.max_eta if boost else None
-        self._found: Neighbours = library.index.search(keys.categories, keys.values, keys.owners.repeat(2, axis=0), k)
+        self._k, self._categories = k, keys.categories.copy()
+        self._found = library.index.search(keys.categories, keys.values, keys.owners.repeat(2, axis=0), k)
+        self._even_out()
 
     def every(self, pairs: Array) -> tuple[ak.Array, ak.Array, Array]:
         """As `mix`, for all recipients with the first pair, then all with the next. Weights keep their sum."""
@@ -55,17 +62,59 @@ class Mixer:
         fields["distance"] = np.sqrt(distances[:, 0] ** 2 + distances[:, 1] ** 2)
         return flat_jets.events(fields), tagged, donors
 
-    def _separate(self, slots: Array, pairs: Array, donors: Array, distances: Array, ranks: Array) -> None:
-        """Where both donors are of one event, search for the second again without that event."""
-        keys, library = self.recipients.keys, self.library
-        owners = library.keys.owners.take(donors >> 1, axis=0)
-        same = (owners[:, 0, 0] == owners[:, 1, 0]) | (owners[:, 0, 1] == owners[:, 1, 1])
-        if len(rows := np.flatnonzero(same & (donors[:, 1] >= 0))):
-            second = slots[rows, 1]
-            banned = np.concatenate([keys.owners[second >> 1], owners[rows, 0]], axis=1)
-            again = library.index.search(keys.categories[second], keys.values[second], banned, self._depth)
-            donors[rows, 1], distances[rows, 1], ranks[rows, 1] = again.at(np.arange(len(rows)), pairs[rows, 1])
+    def _search(self, slots: Array, *others: Array) -> Neighbours:
+        """For some of the hemispheres again, leaving out the owners in `others` too."""
+        keys = self.recipients.keys
+        banned = np.concatenate([keys.owners[slots >> 1], *others], axis=1)
+        return self.library.index.search(self._categories[slots], keys.values[slots], banned, self._k)
 
-    @property
-    def _depth(self) -> int:
-        return int(self._found.donors.shape[1])
+    def _even_out(self) -> None:
+        """A hemisphere so crowded that no donor can stand in for it asks for one jet fewer, until one can.
+
+        Its partner asks for that jet or tag instead, where the event would otherwise have too few.
+        """
+        categories, found = self._categories, self._found
+        least_jets, least_tags = self.library.index.least
+        for moves in itertools.count():
+            if not len(stranded := np.flatnonzero((found.available == 0) & (categories > 0))):
+                return
+            stranded = stranded[np.unique(stranded >> 1, return_index=True)[1]]
+            if moves == _MOST_MOVES or (categories[stranded] < 2 * CATEGORIES).any():
+                raise self._too_small(stranded[0])
+            jets, tags = np.divmod(categories[stranded], CATEGORIES)
+            other_jets, other_tags = np.divmod(categories[stranded ^ 1], CATEGORIES)
+            is_tag = (tags == jets) | (tags > other_tags + 1)
+            needs_tag = is_tag & (tags + other_tags <= least_tags)
+            needs_jet = (jets + other_jets <= least_jets) | (needs_tag & (other_tags == other_jets))
+            categories[stranded] = CATEGORIES * (jets - 1) + tags - is_tag
+            categories[stranded ^ 1] = CATEGORIES * (other_jets + needs_jet) + other_tags + needs_tag
+            again = self._search(slots := np.r_[stranded, stranded ^ 1])
+            found.donors[slots], found.squares[slots], found.available[slots] = (
+                again.donors,
+                again.squares,
+                again.available,
+            )
+
+    def _separate(self, slots: Array, pairs: Array, donors: Array, distances: Array, ranks: Array) -> None:
+        """Where both donors are of one event, search without it for the second or, failing that, for the first."""
+        owners = self.library.keys.owners.take(donors >> 1, axis=0)
+        same = (owners[:, 0, 0] == owners[:, 1, 0]) | (owners[:, 0, 1] == owners[:, 1, 1])
+        rows = np.flatnonzero(same & (donors[:, 0] >= 0) & (donors[:, 1] >= 0))
+        for side in (1, 0):
+            if len(rows):
+                again = self._search(slots[rows, side], owners[rows, 1 - side])
+                done = rows[again.available > 0]
+                chosen = again.at(np.flatnonzero(again.available), pairs[done, side])
+                donors[done, side], distances[done, side], ranks[done, side] = chosen
+                rows = rows[again.available == 0]
+        if len(rows):
+            raise self._too_small(slots[rows[0], 0])
+
+    def _too_small(self, slot: int) -> InputError:
+        (jets, other_jets), (tags, other_tags) = np.divmod(
+            self.recipients.keys.categories[[slot, slot ^ 1]], CATEGORIES
+        )
+        return InputError(
+            f"The library is too small, or too unlike the recipients: no two other events can make up one with "
+            f"{jets} + {other_jets} jets and {tags} + {other_tags} tags. Use more events, or leave such events out."
+        )

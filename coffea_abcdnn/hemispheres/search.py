@@ -19,7 +19,7 @@ _USUAL_K = 10  # categories merge alike for every k up to this, so that the name
 class Neighbours:
     """Library hemispheres and their squared distances, as (recipients, k), nearest first.
 
-    `available` says how many each recipient has. An empty hemisphere has none and needs none.
+    `available` says how many each recipient has. An empty hemisphere has none, and needs none.
     """
 
     donors: Array
@@ -37,7 +37,10 @@ class Neighbours:
 
 
 class Index:
-    """The search over a library's keys. It builds the tree of a category when first asked for it."""
+    """The search over a library's keys. It builds the tree of a category when first asked for it.
+
+    `least` is the smallest number of jets, and of tags, in any of the library's events.
+    """
 
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
@@ -46,7 +49,7 @@ class Index:
         ordered = (2 * events[:, None] + np.arange(2, dtype=np.int32)).ravel()
         self._members = {code: ordered[rows] for code, rows in _groups(keys.categories[ordered])}
         jets, tags = np.divmod(keys.categories, CATEGORIES)
-        self._least = tuple(int((count[::2] + count[1::2]).min(initial=CATEGORIES)) for count in (jets, tags))
+        self.least = tuple(int((count[::2] + count[1::2]).min(initial=CATEGORIES)) for count in (jets, tags))
         self._trees: dict[tuple[int, ...], tuple[Tree, Array]] = {}
 
     def pool(self, code: int, k: int) -> tuple[int, ...]:
@@ -59,7 +62,7 @@ class Index:
         allowed = []
         for other in self._members:
             n_jets, n_tags = divmod(other, CATEGORIES)
-            if n_jets >= min(jets, self._least[0]) and n_tags >= min(tags, self._least[1]):
+            if n_jets >= min(jets, self.least[0]) and n_tags >= min(tags, self.least[1]):
                 allowed.append((n_tags < tags, abs(n_tags - tags), abs(n_jets - jets), other))
         pool: list[int] = []
         for *_, other in sorted(allowed):
@@ -82,12 +85,6 @@ class Index:
                 donors[rows] = NONE
             short = rows[donors[rows, -1] == NONE]
             available[short] = (donors[short] != NONE).sum(axis=1)
-            if not available[short].all():
-                jets, tags = divmod(code, CATEGORIES)
-                raise InputError(
-                    f"The library is too small: a hemisphere with {jets} jets and {tags} tags has no donor in another "
-                    "event that would keep the mixed event's counts. Use more events, or leave such events out."
-                )
         return Neighbours(donors, squares, available)
 
     def _tree(self, pool: tuple[int, ...]) -> tuple[Tree, Array]:

@@ -29,7 +29,7 @@ def figures(diagnostics: MixingDiagnostics) -> dict[str, tuple[str, Figure]]:
     if len(diagnostics.pulls.bins):
         made["pulls"] = (
             "Pulls outside the signal region, before and after the bias correction. "
-            "The prediction's statistical error is multiplied by α, between 1 and 2, to bring their RMS to one.",
+            "If their RMS is too large to be chance, the prediction's statistical error is multiplied by α, at most 2.",
             pulls(diagnostics),
         )
     for name, survival in diagnostics.survival.items():

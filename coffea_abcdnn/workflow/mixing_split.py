@@ -1,6 +1,5 @@
 """From files to samples of hemispheres, chunk by chunk."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,12 +18,10 @@ from coffea_abcdnn.execution.shipping import user_errors
 from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Part, Sharded
-from coffea_abcdnn.workflow.extraction import normalisation, repeated_rows
+from coffea_abcdnn.workflow.extraction import cutflow_entry, normalisation, repeated_rows
 from coffea_abcdnn.workflow.job import Job
 
 __all__ = ["split_samples"]
-
-log = logging.getLogger(__name__)
 
 MAX_WITHOUT_STORAGE = 1_000_000
 _CONTENT = "jets"
@@ -112,12 +109,7 @@ def split_samples(job: Job, matching: Matching) -> tuple[dict[str, Sharded], dic
         counts = Counter(rejected=sum(split.rejected for _, split in splits), kept=sum(part.size for part in parts))
         counts["duplicates"] = sum(split.part.size for _, split in splits) - counts["kept"]
         blind = {"read": None, "kept": None} if dataset.role == "data" and not job.config.unblind else {}
-        for reason in dataset.skipped.values():
-            log.warning("Skipped a file. %s", reason)
-        account[dataset.sample if dataset.name == dataset.sample else f"{dataset.sample}/{dataset.name}"] = {
-            **{"role": dataset.role, "read": counts.total(), **counts, "scale": scale, **blind},
-            **{"files": len(dataset.trees) - len(dataset.skipped), "skipped_files": dataset.skipped},
-        }
+        account |= cutflow_entry(dataset, {"read": counts.total(), **counts, **blind}, scale)
     if empty := [name for name, sample in samples.items() if not len(sample)]:
         raise InputError(f"The processor's `jets` selects no event of {empty[0]!r}.")
     job.finished("extract", reused=not job.has_read)

@@ -94,12 +94,19 @@ def apply(
     ):
         if not total > 0:
             raise InputError(f"No {what} the signal region. Check its limits against the processor's columns.")
-    inside, outside = (_joined([each.mixed[region] for each in done if each.mixed]) for region in range(2))
+    revealed, control = (
+        [each.revealed for each in done if each.revealed],
+        [each.control for each in done if each.control],
+    )
+    inside, outside = (
+        _joined([each.mixed[region] for each in done if each.mixed], observed)
+        for region, observed in enumerate((revealed, control))
+    )
     return Application(
         inside,
         outside,
-        in_order([each.control for each in done if each.control]),
-        in_order([each.revealed for each in done if each.revealed]) if reveal else None,
+        in_order(control),
+        in_order(revealed) if reveal else None,
         np.asarray(sums),
         np.asarray(sum(each.moments for each in done)),
         float(1 - selected / made),
@@ -136,7 +143,7 @@ def _apply(donors: Sharded, analysis: Analysis, share: float, reveal: bool, task
         slots, table = analysis.observe(made)
         inside, counts = analysis.inside(table), (len(made), len(slots))
         per_event[:2] = [np.bincount(slots // pairs, table[WEIGHT] * each, count) for each in (inside, ~inside)]
-        used = (used >> 1).reshape(count, pairs, 2)
+        used = np.where(used < 0, 0, mixer.library.keys.hashes[used >> 1]).reshape(count, pairs, 2)
         within, beyond = (
             _kept(take(table, chosen), slots[chosen], used, events.keys.hashes)
             for chosen in (inside, ~inside & sampled[slots // pairs])
@@ -163,9 +170,10 @@ def _kept(table: Columns, slots: Array, donors: Array, hashes: Array) -> _Rows:
     return _Rows(table, places * pairs + slots % pairs, donors[recipients], hashes[recipients])
 
 
-def _joined(parts: list[_Rows]) -> MixedShape:
+def _joined(parts: list[_Rows], observed: list[Columns]) -> MixedShape:
     parts = [part for part in parts if len(part.slots)] or parts[:1]
-    pairs, order = parts[0].donors.shape[1], np.argsort(np.concatenate([part.hashes for part in parts]), kind="stable")
+    hashes = np.concatenate([part.hashes for part in parts])
+    pairs, order = parts[0].donors.shape[1], np.argsort(hashes, kind="stable")
     starts, places = np.cumsum([0, *(len(part.hashes) for part in parts)]), np.empty_like(order)
     places[order] = np.arange(len(order))
     slots = np.concatenate(
@@ -177,4 +185,6 @@ def _joined(parts: list[_Rows]) -> MixedShape:
     rows = np.argsort(slots)
     # Column by column, letting go of the parts, so that the table is never held twice.
     table = {name: np.concatenate([part.table.pop(name) for part in parts])[rows] for name in list(parts[0].table)}
-    return MixedShape(table, slots[rows].astype(np.uint32), np.concatenate([part.donors for part in parts])[order])
+    donors = np.concatenate([part.donors for part in parts])[order]
+    seen = np.sort(np.concatenate([each[HASH] for each in observed])) if observed else None
+    return MixedShape(table, slots[rows].astype(np.uint32), hashes[order], donors, seen)

@@ -77,6 +77,19 @@ class MixingDiagnostics:
     roc_area: float | None
     rejected: float
 
+    def remarks(self) -> list[str]:
+        """What a reader of the yields must know."""
+        remarks = [
+            f"{each.share:.0%} of the signal {name} in the signal region survives mixing and would raise the "
+            "prediction. Its yield and its template in the fit are net of that, bin by bin."
+            for name, each in self.survival.items()
+        ] or ["Part of a signal can survive mixing. Add a sample with `role: signal` to measure how much."]
+        if self.pulls.alpha > 1:
+            remarks.append(f"The statistical errors of the bins are multiplied by α = {self.pulls.alpha:.2f}.")
+        if self.rejected:
+            remarks.append(f"The processor rejects {self.rejected:.2%} of the mixed events.")
+        return remarks
+
     def summary(self) -> dict[str, Any]:
         pulls, fitted = self.pulls, next(iter(self.binnings))
         summary: dict[str, Any] = {

@@ -107,12 +107,12 @@ def estimate_mixing(
     ]
     pulls = measure_pulls(main.outside, corrections[OUTSIDE].applied(main.outside), main.control, bins[observable])
     prediction, control = _predictions(main, corrections, pulls.alpha)
-    closures = [Closure("outside the signal region", control, main.control)]
+    closures = [Closure("the sidebands", control, main.control)]
     for name, each in validation.items():
         within, beyond = _predictions(each, corrections, pulls.alpha)
         closures += [
             Closure(f"{name}, signal window", within, each.revealed),
-            Closure(f"{name}, outside it", beyond, each.control),
+            Closure(f"{name}, sidebands", beyond, each.control),
         ]
 
     def split(sample: Sharded) -> tuple[Columns, float]:

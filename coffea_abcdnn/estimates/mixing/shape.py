@@ -18,14 +18,18 @@ BIAS = "mixing_bias"
 class MixedShape(Shape):
     """The mixed events of one region.
 
-    `donors` is (recipients, pairs, 2): the donor events of every mix of each recipient that reached the
-    region at all, negative for none. `slots` is each row's place in its first two axes. `uncorrected`
-    are the weights before the bias correction, and `alpha` scales the statistical errors.
+    Events are known by their hashes. `recipients` are those that reached the region at all, and `donors`,
+    as (recipients, pairs, 2), those of all their mixes, or 0 for none. `slots` is each row's place in the
+    first two axes. `observed` are, in order, the events that a closure compares these with.
+
+    `uncorrected` are the weights before the bias correction, and `alpha` scales the statistical errors.
     """
 
     table: Columns
     slots: Array
+    recipients: Array
     donors: Array
+    observed: Array | None = None
     uncorrected: Floats | None = None
     alpha: float = 1.0
 
@@ -45,7 +49,15 @@ class MixedShape(Shape):
             raw = np.bincount(index, self.uncorrected, binning.size)
             shapes[BIAS] = raw * (values.sum() / raw.sum()) - values
         extra = (self.alpha**2 - 1) * np.diag(spread).clip(min=0)
-        return Template(binning.edges, values, extra, shapes, spread=spread)
+        named = {"mixing_alpha": extra} if self.alpha > 1 else {}
+        return Template(binning.edges, values, extra, shapes, spread=spread, named_variances=named)
+
+    def shared_noise(self, binning: Binning, observed: Columns) -> Floats | None:
+        """An observed event moves the prediction too, as a recipient and as a donor. See `covariances`."""
+        if self.observed is None or not len(self.observed):
+            return None
+        grid = self._grid(binning.index(self.table))
+        return _shared_noise(*grid, *self._observed_rows, binning.index(observed), observed[WEIGHT], binning.size)
 
     def covariances(self, index: Array, bins: int) -> tuple[Floats, Floats]:
         """The covariance of the bins from the recipients, and what shared donors add to it.
@@ -55,15 +67,28 @@ class MixedShape(Shape):
         recipient's other mixes. The second part sums the products of those differences over all pairs of mixes
         that share a donor. Σw² alone would be too small by a factor of up to the number of pairs.
         """
+        return _covariances(*self._grid(index), *self._by_donor, bins)
+
+    def _grid(self, index: Array) -> tuple[Array, Floats]:
+        """Each mix's bin and weight, as (recipients, pairs). One outside the region has no weight."""
         cells, weights = np.zeros(self.donors.shape[:2], np.int16), np.zeros(self.donors.shape[:2])
         cells.reshape(-1)[self.slots], weights.reshape(-1)[self.slots] = index, self.table[WEIGHT]
-        return _covariances(cells, weights, *self._by_donor, bins)
+        return cells, weights
+
+    @cached_property
+    def _observed_rows(self) -> tuple[Array, ...]:
+        """Of the recipients and of the donors, or -1."""
+        assert self.observed is not None
+        found = [(each, np.searchsorted(self.observed, each)) for each in (self.recipients, self.donors)]
+        return tuple(
+            np.where(self.observed.take(at, mode="clip") == each, at, -1).astype(np.int32) for each, at in found
+        )
 
     @cached_property
     def _by_donor(self) -> tuple[Array, Array]:
         """The slots in the order of their donors, and where each donor's begin and end."""
         donors = self.donors.ravel()
-        order = np.argsort(donors)[np.count_nonzero(donors < 0) :]
+        order = np.argsort(donors)[np.count_nonzero(donors == 0) :]
         return (order >> 1).astype(np.uint32), np.r_[0, np.flatnonzero(np.diff(donors[order])) + 1, len(order)]
 
 
@@ -82,7 +107,7 @@ def _covariances(cells: Array, weights: Array, slots: Array, bounds: Array, bins
         for slot in slots[bounds[donor] : bounds[donor + 1]]:
             recipient, pair = divmod(np.int64(slot), pairs)
             for i in range(pairs):
-                difference = weights[recipient, i] * (1.0 if i == pair else -1 / (pairs - 1))
+                difference = weights[recipient, i] * _contrast(i, pair, pairs)
                 for at in range(count):
                     shared[cells[recipient, i], touched[at]] += difference * before[touched[at]]
             for i in range(pairs):
@@ -90,8 +115,32 @@ def _covariances(cells: Array, weights: Array, slots: Array, bounds: Array, bins
                 if last_donor[cell] != donor:
                     last_donor[cell], before[cell], touched[count] = donor, 0.0, cell
                     count += 1
-                before[cell] += weights[recipient, i] * (1.0 if i == pair else -1 / (pairs - 1))
+                before[cell] += weights[recipient, i] * _contrast(i, pair, pairs)
     for i in range(bins):
         for j in range(i + 1):
             shared[i, j] = shared[j, i] = shared[i, j] + shared[j, i]
     return own, shared
+
+
+@compiled
+def _shared_noise(
+    cells: Array, weights: Array, recipients: Array, donors: Array, index: Array, observed: Array, bins: int
+) -> Floats:
+    shared, pairs = np.zeros((bins, bins)), cells.shape[1]
+    for recipient, own in enumerate(recipients):
+        for pair in range(pairs):
+            if own >= 0:
+                shared[cells[recipient, pair], index[own]] += weights[recipient, pair] * observed[own]
+            for side in range(2):
+                donor = donors[recipient, pair, side]
+                if donor >= 0:
+                    for i in range(pairs):
+                        difference = weights[recipient, i] * _contrast(i, pair, pairs)
+                        shared[cells[recipient, i], index[donor]] += difference * observed[donor]
+    return shared
+
+
+@compiled
+def _contrast(i: int, pair: int, pairs: int) -> float:
+    """The coefficient of mix i in the mix `pair` less the mean of the others."""
+    return 1.0 if i == pair else -1 / (pairs - 1)
