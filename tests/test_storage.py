@@ -30,10 +30,11 @@ PLAIN = st.recursive(
 
 @given(PLAIN)
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-def test_plain_data_survives(value):
-    loaded = storage.loads(storage.dumps(value, "thing"), "thing")
-    np.testing.assert_equal(loaded, value)
-    assert digest(loaded) == digest(value)
+def test_plain_data_survives(tmp_path_factory, value):
+    storage.save(path := tmp_path_factory.getbasetemp() / "thing", value, "thing")
+    for loaded in (storage.load(path, "thing"), storage.loads(storage.dumps(value, "thing"), "thing")):
+        np.testing.assert_equal(loaded, value)
+        assert digest(loaded) == digest(value)
 
 
 def test_dataclasses_survive_and_shared_arrays_are_stored_once():
@@ -43,12 +44,15 @@ def test_dataclasses_survive_and_shared_arrays_are_stored_once():
     assert len(content) < 1.1 * big.nbytes
 
 
-def test_every_damaged_byte_and_every_cut_is_refused():
+def test_every_damaged_byte_and_every_cut_is_refused(tmp_path):
     content = storage.dumps({"a": np.arange(3.0), "b": 1.5}, "model")
     flipped = [content[:i] + bytes([content[i] ^ 1]) + content[i + 1 :] for i in range(len(content))]
     for damaged in [*flipped, *(content[:i] for i in range(len(content))), pickle.dumps(print)]:
         with pytest.raises(InputError, match=r"damaged|newer"):
             storage.loads(damaged, "model")
+        (tmp_path / "model").write_bytes(damaged)
+        with pytest.raises(InputError, match=r"damaged|newer"):
+            storage.load(tmp_path / "model", "model")
 
 
 def test_another_kind_and_a_newer_version_are_refused(monkeypatch):

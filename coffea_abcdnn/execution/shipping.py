@@ -111,7 +111,7 @@ def _imported(where: str, folder: Path) -> Iterator[ModuleType]:
 
 
 def _installed(file: Path) -> bool:
-    libraries = (*site.getsitepackages(), site.getusersitepackages(), Path(io.__file__).parent, _PACKAGE)
+    libraries = (*site.getsitepackages(), site.getusersitepackages(), str(Path(io.__file__).parent), str(_PACKAGE))
     return any(file.is_relative_to(folder) for folder in libraries)
 
 

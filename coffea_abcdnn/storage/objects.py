@@ -6,8 +6,9 @@ this package's dataclasses that hold them. An array that is held twice is stored
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from safetensors import SafetensorError
 
 from coffea_abcdnn.columns import Array
 from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.storage.files import FORMAT_VERSION, Location, check_format, read_bytes, write_bytes
+from coffea_abcdnn.storage.files import FORMAT_VERSION, Location, atomic, check_format, read_bytes
 
 __all__ = ["dumps", "load", "loads", "save"]
 
@@ -26,25 +27,42 @@ _PACKAGE = "coffea_abcdnn."
 
 def save(location: Location, value: object, kind: str) -> None:
     """Store plain data. `kind` says what it is, as "model", and `load` asks for the same."""
-    write_bytes(location, dumps(value, kind))
+    with atomic(location) as path:
+        path.touch()
+        mode = path.stat().st_mode  # safetensors would make it readable to its owner alone.
+        try:
+            safetensors.numpy.save_file(_tensors(value, kind), path)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {location}: {error}") from error
+        path.chmod(mode)
 
 
 def load(location: Location, kind: str) -> Any:
+    if Path(location).is_file():  # Read in place, it takes half the memory.
+        return _value(lambda: safetensors.numpy.load_file(location, backend="pread"), kind, str(location))
     return loads(read_bytes(location), kind, str(location))
 
 
 def dumps(value: object, kind: str) -> bytes:
+    return safetensors.numpy.save(_tensors(value, kind))
+
+
+def loads(content: bytes, kind: str, source: str = "The data") -> Any:
+    return _value(lambda: safetensors.numpy.load(content), kind, source)
+
+
+def _tensors(value: object, kind: str) -> dict[str, Array]:
     held: dict[int, tuple[str, Array]] = {}
     header = {"format": kind, "format_version": FORMAT_VERSION, "value": _encode(value, held)}
     arrays = {name: np.require(array, array.dtype.newbyteorder("="), "C") for name, array in held.values()}
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    return safetensors.numpy.save({**arrays, "checksum": _checksum(arrays)})
+    return {**arrays, "checksum": _checksum(arrays)}
 
 
-def loads(content: bytes, kind: str, source: str = "The data") -> Any:
+def _value(read: Callable[[], dict[str, Array]], kind: str, source: str) -> Any:
     damaged = InputError(f"{source} is damaged, or is not a saved {kind}.")
     try:
-        arrays = safetensors.numpy.load(content)
+        arrays = read()
         checksum, header = arrays.pop("checksum"), json.loads(arrays["header"].tobytes())
         check_format(header, kind, source)
         if not np.array_equal(checksum, _checksum(arrays)):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, length, scaled, take
+from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, length, take
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.execution import Dataset
 from coffea_abcdnn.execution.selection import Part, Selection
@@ -20,6 +20,8 @@ from coffea_abcdnn.workflow.job import Job
 __all__ = ["Extraction", "cutflow_entry", "extract_samples", "extract_tables", "normalisation", "repeated_rows"]
 
 log = logging.getLogger(__name__)
+
+_BLOCK = 2**16
 
 
 @dataclass(frozen=True)
@@ -44,25 +46,27 @@ def extract_samples(job: Job) -> Extraction:
     cutflow["duplicates"] = len(repeats := repeated_rows(data))
     if len(repeats):
         data = take(data, np.delete(np.arange(length(data)), repeats))
-    cells = regions.cells(data)
-    cutflow["regions"] = _region_counts(data, cells, regions, _hidden(regions, config.unblind))
+    cutflow["regions"] = _region_counts(data, regions, _hidden(regions, config.unblind))
     for cell in regions.control:
         if not cutflow["regions"][regions.label(cell)]["events"]:
             raise InputError(
                 f"The control region {regions.label(cell)} has no data. Check the edges in `regions` "
                 "(they are lower edges; the last bin is open), or leave it out with `exclude_regions`."
             )
-    control = np.isin(cells, regions.control)
+    observed = None
+    if config.unblind:
+        control = np.isin(regions.cells(data), regions.control)
+        data, observed = take(data, control), take(data, ~control)
     shifts = sorted({each.settings.shift for each in first.values() if each.settings.shift})
     samples = Samples(
-        take(data, control) if config.unblind else data,
+        data,
         _joined(of("simulation").values()) if of("simulation") else None,
         {name: Background(table, first[name].settings.uncertainty) for name, table in of("background").items()},
         of("signal"),
         {shift: _joined(of("simulation", shift).values()) for shift in shifts},
     )
     job.finished("extract", reused=not job.has_read)
-    return Extraction(samples, take(data, ~control) if config.unblind else None, cutflow)
+    return Extraction(samples, observed, cutflow)
 
 
 def extract_tables(
@@ -80,11 +84,11 @@ def extract_tables(
         chosen = [dataset for dataset in datasets if dataset.simulated == simulated]
         hidden = () if simulated or regions is None else _hidden(regions, job.config.unblind)
         selection = replace(base, hidden=hidden, normalised=simulated or any(dataset.xsec for dataset in chosen))
-        parts: dict[tuple[str, str], list[tuple[str, Part]]] = {(each.sample, each.name): [] for each in chosen}
+        collectors = {(each.sample, each.name): _Collector(each) for each in chosen}
         for chunk, part in job.map_chunks(selection, chosen, "Reading", settings=selection):
-            parts[chunk.metadata["sample"], chunk.metadata["dataset"]].append((chunk.file.url, part))
+            collectors[chunk.metadata["sample"], chunk.metadata["dataset"]].add(chunk.file.url, part)
         for dataset in chosen:
-            table, entry = _assemble(job, dataset, parts.pop((dataset.sample, dataset.name)), selection)
+            table, entry = collectors.pop((dataset.sample, dataset.name)).finish(job, blind=bool(hidden))
             account |= entry
             pieces.setdefault(dataset.sample, []).append(table)
     tables = {name: _joined(each) for name, each in pieces.items()}
@@ -127,32 +131,53 @@ def _hidden(regions: Regions, unblind: bool) -> tuple[int, ...]:
     return regions.excluded if unblind else tuple(sorted(set(range(regions.size)) - set(regions.control)))
 
 
-def _assemble(
-    job: Job, dataset: Dataset, parts: Sequence[tuple[str, Part]], selection: Selection
-) -> tuple[Columns, dict[str, Any]]:
-    if not parts:
-        raise InputError(f"No events of {dataset.name!r} can be read. {' '.join(dataset.skipped.values())[:500]}")
-    factor = normalisation(job, dataset, [(url, part.weight_sum or 0.0) for url, part in parts])
-    # An empty part's columns may be of another type, which would widen the rest.
-    filled = [part.events for _, part in parts if length(part.events)]
-    table = scaled(concatenate(filled or [parts[0][1].events]), factor)
-    dropped: Counter[str] = Counter()
-    for _, part in parts:
-        dropped.update(part.dropped)
-    if dropped["invalid"]:
-        log.warning("%s: dropped %d events that hold NaN, None or infinity.", dataset.name, dropped["invalid"])
-    # With blind data a total would give their number by subtraction.
-    read = None if selection.hidden else length(table) + dropped.total()
-    return table, cutflow_entry(dataset, {"read": read, **dropped, "kept": length(table)}, factor)
+class _Collector:
+    """A dataset's parts, appended as they arrive, so that the events are in memory once."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._runs: dict[str, list[tuple[np.dtype[Any], bytearray]]] = {}
+        self._dropped: Counter[str] = Counter()
+        self._weight_sums: list[tuple[str, float]] = []
+
+    def add(self, url: str, part: Part) -> None:
+        self._dropped.update(part.dropped)
+        self._weight_sums.append((url, part.weight_sum or 0.0))
+        for name, values in part.events.items():
+            runs = self._runs.setdefault(name, [])
+            if not runs or runs[-1][0] != values.dtype:
+                runs.append((values.dtype, bytearray()))
+            runs[-1][1].extend(np.ascontiguousarray(values).data)
+
+    def finish(self, job: Job, *, blind: bool) -> tuple[Columns, dict[str, Any]]:
+        """The table with its final weights, and its entry in the cutflow."""
+        dataset, dropped, table = self._dataset, self._dropped, {}
+        if not self._runs:
+            raise InputError(f"No events of {dataset.name!r} can be read. {' '.join(dataset.skipped.values())[:500]}")
+        for name, runs in self._runs.items():
+            # An empty part's columns may be of another type, which would widen the rest.
+            pieces = [np.frombuffer(content, kind) for kind, content in runs if content] or [np.empty(0, runs[0][0])]
+            table[name] = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+        table[WEIGHT] *= (factor := normalisation(job, dataset, self._weight_sums))
+        if dropped["invalid"]:
+            log.warning("%s: dropped %d events that hold NaN, None or infinity.", dataset.name, dropped["invalid"])
+        # With blind data a total would give their number by subtraction.
+        read = None if blind else length(table) + dropped.total()
+        return table, cutflow_entry(dataset, {"read": read, **dropped, "kept": length(table)}, factor)
 
 
 def _joined(tables: Iterable[Columns]) -> Columns:
     """One table in the order of identity, which depends on neither chunks nor files."""
     tables = list(tables)
     table = concatenate(tables) if len(tables) > 1 else tables[0]
-    place = table["run"].astype(np.uint64) << np.uint64(32) | table["luminosityBlock"]
-    later = (place[1:] > place[:-1]) | ((place[1:] == place[:-1]) & (table["event"][1:] >= table["event"][:-1]))
-    return table if later.all() else take(table, np.lexsort((table["event"], place)))
+    in_order: Array | bool = True
+    for key in (table[name] for name in reversed(IDENTITY)):
+        in_order = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & in_order)
+    if not np.all(in_order):
+        order = np.lexsort([table[name] for name in reversed(IDENTITY)])
+        for name in table:  # One at a time, so that each unsorted column is freed.
+            table[name] = table[name][order]
+    return table
 
 
 def repeated_rows(data: Columns) -> Array:
@@ -171,7 +196,11 @@ def repeated_rows(data: Columns) -> Array:
     return repeats
 
 
-def _region_counts(data: Columns, cells: Array, regions: Regions, hidden: Sequence[int]) -> Mapping[str, Any]:
-    events, sums = (np.bincount(cells, weight, regions.size) for weight in (None, data[WEIGHT]))
+def _region_counts(data: Columns, regions: Regions, hidden: Sequence[int]) -> Mapping[str, Any]:
+    events, sums = np.zeros((2, regions.size))
+    for start in range(0, length(data), _BLOCK):  # Blocks keep the temporaries in the cache.
+        cells = regions.cells(block := take(data, slice(start, start + _BLOCK)))
+        events += np.bincount(cells, None, regions.size)
+        sums += np.bincount(cells, block[WEIGHT], regions.size)
     shown = [cell for cell in range(regions.size) if cell not in hidden]
     return {regions.label(cell): {"events": int(events[cell]), "weight": float(sums[cell])} for cell in shown}

@@ -1,0 +1,91 @@
+"""ABCDnn on 1 and 10 million events, on one and two dask workers.
+
+    python benchmarks/scale.py
+
+The events are smeared copies of the ttjj data, about 1.3 GB in a temporary folder. Times are wall times,
+so the machine should be idle.
+"""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import awkward as ak
+import numpy as np
+import uproot
+from facility import facility
+
+from coffea_abcdnn import Model, apply_model, run, storage
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = Path(os.environ.get("ABCDNN_SHARED", ROOT.parent / "shared")).resolve() / "data/ttjj"
+EVENTS_PER_FILE = 200_000
+
+
+def smeared_copies(folder, count):
+    events = uproot.concatenate({str(path): "Events" for path in sorted(SAMPLES.glob("data_*.root"))})
+    events = events[:EVENTS_PER_FILE]
+    jets = {name.removeprefix("Jet_"): events[name] for name in events.fields if name.startswith("Jet_")}
+    for number in range(count):
+        smear = np.random.default_rng(number).normal(1, 0.01, (2, len(events))).astype(np.float32)
+        table = {"run": np.full(len(events), number + 1, np.uint32), "MET_pt": events.MET_pt * smear[0]}
+        table |= {name: events[name] for name in ("luminosityBlock", "event", "MET_phi")}
+        storage.write_root(
+            path := folder / f"{number:02}.root", table | {"Jet": ak.zip(jets | {"pt": jets["pt"] * smear[1]})}
+        )
+        yield str(path)
+
+
+def config(data, simulation=None, **method):
+    samples = {"data": data} | ({"mc": {"files": simulation, "role": "simulation"}} if simulation else {})
+    return {
+        "samples": samples,
+        "processor": f"{ROOT}/processors/ttjj.py:TTJets",
+        "regions": {"nj": [7, 8, 9], "nb": [2, 3]},
+        "features": ["met", "ht", "pt5", "pt6"],
+        "method": {"name": "abcdnn", **method},
+    }
+
+
+def distributed_steps(site, files, model):
+    """Wall seconds of extraction and of writing friends, on workers that have made their imports."""
+    small, seconds = [str(SAMPLES / "data_0.root")], {}
+    for chosen in (files[:4], files):
+        with tempfile.TemporaryDirectory(dir=site.folder) as scratch:
+            shared = {"execution": {"storage": f"{scratch}/storage"}}
+            start = time.perf_counter()
+            run(config(chosen) | shared, f"{scratch}/extract", client=site.client, step="extract")
+            seconds["extract"] = (middle := time.perf_counter()) - start
+            apply_model(config(small, chosen) | shared, model, f"{scratch}/apply", client=site.client)
+            seconds["apply"] = time.perf_counter() - middle
+    return seconds
+
+
+def main(folder):
+    files = list(smeared_copies(folder / "inputs", 50))
+    small = config([str(SAMPLES / "data_0.root")], [str(SAMPLES / "mc_0.root")], source="simulation")
+    run(small, folder / "model")
+    model, steps, whole = Model.load(folder / "model/model.safetensors"), {}, {}
+    for workers in (1, 2):
+        with facility(folder / f"site{workers}", workers) as site:
+            steps[workers] = distributed_steps(site, files, model)
+            if workers == 2:
+                tenth = distributed_steps(site, files[:5], model)
+                whole = {
+                    size: site.command("run", config(files[:size]), "-o", folder / f"out{size}") for size in (5, 50)
+                }
+                peak = site.worker_peak()
+    print(
+        f"\n{'':12}{'1M, 2 workers':>15}{'10M, 2 workers':>16}{'10M, 1 worker':>15}{'10M / 1M':>10}{'1 / 2 workers':>15}"
+    )
+    for name, one in steps[1].items():
+        two, small = steps[2][name], tenth[name]
+        print(f"{name:12}{small:13.1f} s{two:14.1f} s{one:13.1f} s{two / small:10.1f}{one / two:15.2f}")
+    print(f"{'whole run':12}{whole[5][0]:13.1f} s{whole[50][0]:14.1f} s{'':15}{whole[50][0] / whole[5][0]:10.1f}")
+    print(f"Peak memory at 10M: client {whole[50][1]:.2f} GB, worker {peak:.2f} GB. No worker was restarted.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
