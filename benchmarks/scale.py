@@ -76,9 +76,7 @@ def main(folder):
                     size: site.command("run", config(files[:size]), "-o", folder / f"out{size}") for size in (5, 50)
                 }
                 peak = site.worker_peak()
-    print(
-        f"\n{'':12}{'1M, 2 workers':>15}{'10M, 2 workers':>16}{'10M, 1 worker':>15}{'10M / 1M':>10}{'1 / 2 workers':>15}"
-    )
+    print("\n              1M, 2 workers  10M, 2 workers  10M, 1 worker  10M / 1M  1 / 2 workers")
     for name, one in steps[1].items():
         two, small = steps[2][name], tenth[name]
         print(f"{name:12}{small:13.1f} s{two:14.1f} s{one:13.1f} s{two / small:10.1f}{one / two:15.2f}")

@@ -4,8 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from coffea_abcdnn.abcd import extended_abcd
     from coffea_abcdnn.config import Config
     from coffea_abcdnn.errors import InputError
+    from coffea_abcdnn.estimates.abcd import estimate_abcd
+    from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
     from coffea_abcdnn.fit import measure
     from coffea_abcdnn.hemispheres import Hemispheres
     from coffea_abcdnn.model import Model
@@ -27,6 +30,9 @@ __all__ = [
     "Samples",
     "apply_model",
     "combine",
+    "estimate_abcd",
+    "estimate_abcdnn",
+    "extended_abcd",
     "extract",
     "measure",
     "run",
@@ -47,6 +53,9 @@ _HOMES = {
     "Samples": "prediction",
     "apply_model": "workflow",
     "combine": "result",
+    "estimate_abcd": "estimates.abcd",
+    "estimate_abcdnn": "estimates.abcdnn",
+    "extended_abcd": "abcd",
     "extract": "workflow",
     "measure": "fit",
     "run": "workflow",

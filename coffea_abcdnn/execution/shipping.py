@@ -20,6 +20,7 @@ from coffea_abcdnn.errors import InputError, suggest
 __all__ = ["pack", "user_errors"]
 
 _PACKAGE = Path(__file__).parents[1]
+_MODULE = "_abcdnn_processor"
 _UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
 
 
@@ -55,11 +56,14 @@ def _pack(processor: Any, module: ModuleType | None) -> tuple[bytes, str]:
     if not (instance is None or callable(instance) or hasattr(instance, "process")):
         raise InputError("A processor is a function of events, or has a `process(events)` method.")
     own, source = [], None
-    if module and (file := getattr(module, "__file__", None)) and Path(file).is_file():
-        if _installed(Path(file)):
-            source = Path(file).read_bytes()
+    if module is not None:
+        # A notebook has no file, and imports from the working folder.
+        file = Path(getattr(module, "__file__", None) or "notebook").absolute()
+        if module.__name__ != _MODULE and _installed(file):
+            source = file.read_bytes()
         else:
-            own = [module, *_modules_in(Path(file).parents[module.__name__.count(".")]).values()]
+            depth = module.__name__.count(".") + (file.name == "__init__.py")
+            own = [module, *_modules_in(file.parents[depth]).values()]
     own = [each for each in set(own) if each.__name__ not in cloudpickle.list_registry_pickle_by_value()]
     for each in own:
         cloudpickle.register_pickle_by_value(each)
@@ -94,7 +98,7 @@ def _imported(where: str, folder: Path) -> Iterator[ModuleType]:
     path = next((path.resolve() for path in candidates if path.is_file()), None)
     if path is None:
         raise InputError(f"The processor's file {candidates[0]} does not exist.")
-    module = ModuleType("_abcdnn_processor")
+    module = ModuleType(_MODULE)
     module.__file__ = str(path)
     # Its neighbours are imported anew and then forgotten, so that each run sees the latest edits.
     earlier = {name: sys.modules.pop(name) for name in _modules_in(path.parent)}

@@ -13,12 +13,11 @@ import awkward as ak
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import WEIGHT, Columns, take
+from coffea_abcdnn.columns import IDENTITY, WEIGHT, Columns
 from coffea_abcdnn.digest import digest
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.execution import Chunk, UnreadableFile, UserProcessor, read_chunk
 from coffea_abcdnn.execution.selection import identity
-from coffea_abcdnn.regions import OUTSIDE
 from coffea_abcdnn.workflow.cache import code_digest
 from coffea_abcdnn.workflow.job import Job
 
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 __all__ = ["Morpher", "write_friends"]
 
 _PREFIX = "abcdnn_"
-_APPLIED = "applied"
 
 
 class Morpher:
@@ -42,23 +40,19 @@ class Morpher:
         self._model = pickle.dumps(model)
         self._processor = processor if isinstance(processor, UserProcessor) else UserProcessor(processor)
 
-    def __call__(self, events: ak.Array) -> Columns:
-        """For every event: the morphed features, the factor `weight`, and `applied`.
+    def __call__(self, events: ak.Array, region: str | None = None) -> Columns:
+        """For every event: the morphed features and the factor `weight`, as `Model.apply` gives them, and `applied`.
 
-        Where an event is not selected or lies in no region, `applied` is false, features are NaN and
-        the factor is one.
+        Where an event is not selected or the model passes it over, features are NaN and the factor is zero.
         """
         model = _unpacked(self._model)
         rows, table = self._processor.columns(events, model.inputs)
-        usable = np.all([np.isfinite(table[name]) for name in model.inputs], axis=0)
-        usable &= model.regions.cells(table) != OUTSIDE
-        output: Columns = {name: np.full(len(events), np.nan, np.float32) for name in model.features}
-        output |= {WEIGHT: np.ones(len(events), np.float32), _APPLIED: np.zeros(len(events), bool)}
-        if usable.any():
-            morphed = model.apply(take({name: table[name] for name in model.inputs}, usable))
-            for name, values in {**morphed, _APPLIED: True}.items():
-                output[name][rows[usable]] = values
-        return output
+        table |= {name: np.asarray(events[name])[rows] for name in IDENTITY if name in events.fields}
+        output = {}
+        for name, values in model.apply(table, region).items():
+            output[name] = np.full(len(events), 0 if name == WEIGHT else np.nan, np.float32)
+            output[name][rows] = values
+        return {**output, "applied": ~np.isnan(output[model.features[0]])}
 
 
 @lru_cache(4)

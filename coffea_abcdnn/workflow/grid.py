@@ -26,6 +26,10 @@ MODEL_FILE = "model.safetensors"
 def run(job: Job) -> Outcome:
     config, regions = job.config, job.config.grid
     check_layout(regions)
+    if isinstance(config.method, Abcdnn) and job.last_step != "extract":
+        from coffea_abcdnn.estimates.abcdnn import check_size  # Imports torch.
+
+        check_size(regions, list(config.features))
     extraction = extract_samples(job)
     samples = extraction.samples
     files: dict[str, bytes | Path] = {}
@@ -48,6 +52,6 @@ def run(job: Job) -> Outcome:
 
 
 def _train(job: Job, samples: Samples) -> tuple[Estimate, "Model"]:
-    from coffea_abcdnn.workflow.abcdnn import estimate  # Imports torch.
+    from coffea_abcdnn.workflow.abcdnn import estimate
 
     return estimate(job, samples)

@@ -60,7 +60,7 @@ class Job:
     def __init__(
         self, config: Config, pool: Pool, work: Path | None = None, last_step: str | None = None, *, fresh: bool = False
     ) -> None:
-        self.config, self.pool, self.fresh, self._last_step = config, pool, fresh, last_step
+        self.config, self.pool, self.fresh, self.last_step = config, pool, fresh, last_step
         self.processor = UserProcessor(config.processor, config.folder)
         self.storage = config.execution.storage and locate(config.execution.storage, config.folder).rstrip("/")
         self.cache = Cache(str(work / "steps") if work else None)
@@ -98,7 +98,7 @@ class Job:
 
     def finished(self, step: str, *, reused: bool = False) -> None:
         log.info("%s: %s", step, "reused" if reused else "done")
-        if step == self._last_step:
+        if step == self.last_step:
             raise StepFinished
 
     def chunks(self, dataset: Dataset) -> list[Chunk]:
