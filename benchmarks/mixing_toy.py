@@ -41,7 +41,7 @@ def jets(rng, size, signal=False):
 
 
 def features(jets):
-    """`balance` compares the pairs' sharing of pt, and `planes` their decay planes. `mass` is the sum of their masses."""
+    """`balance` compares how the two pairs share their pt, `planes` their decay planes; `mass` adds their masses."""
     pt, eta, phi = (ak.to_numpy(jets[name][:, :4]).astype(float) for name in ("pt", "eta", "phi"))
     order = np.argsort(-np.cos(phi - np.take_along_axis(phi, pt.argmax(axis=1)[:, None], 1)), axis=1)
     (pt, other), (eta, other_eta), (phi, other_phi) = (

@@ -1,7 +1,7 @@
 """The jets of many hemispheres, and how two of them become an event."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,12 @@ from coffea_abcdnn.hemispheres import jets as flat_jets
 from coffea_abcdnn.hemispheres.compiled import compiled
 
 __all__ = ["Halves"]
+
+_CARTESIAN: dict[str, Callable[[Array, Array], Array]] = {
+    "px": lambda eta, phi: np.cos(phi),
+    "py": lambda eta, phi: np.sin(phi),
+    "pz": lambda eta, phi: np.sinh(eta),
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,9 @@ class Halves:
             donor, slot = donors.ravel().clip(min=0), slots.ravel()
             shifts = recipients.frames[slot, 2] * (recipients.rapidity[slot] - self.rapidity[donor])
             jets = _boosted(jets, source, shifts, max_eta)
+        if stale := [name for name in _CARTESIAN if name in jets.fields]:
+            pt, eta, phi = (np.asarray(jets[name]) for name in ("pt", "eta", "phi"))
+            jets = flat_jets.with_fields(jets, **{name: pt * _CARTESIAN[name](eta, phi) for name in stale})
         return flat_jets.jagged(jets, offsets), flat_jets.jagged(ak.Array(tagged), offsets)
 
     def _placed(self, donors: Array, frames: Array, slots: Array) -> tuple[ak.Array, Array, Array, Array]:

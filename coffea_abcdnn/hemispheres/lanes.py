@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba import extending, types
+from numba.extending import models, register_model
 
 __all__ = [
     "WIDTH",
@@ -27,6 +27,8 @@ __all__ = [
 ]
 
 WIDTH = 16
+
+intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 class _Lanes(types.Type):  # type: ignore[misc]

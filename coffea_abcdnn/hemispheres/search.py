@@ -46,7 +46,7 @@ class Index:
         self.keys = keys
         # Hemispheres go in the order of their owners, which settles ties the same way for any order of the input.
         events = np.argsort(keys.hashes).astype(np.int32)
-        ordered = (2 * events[:, None] + np.arange(2, dtype=np.int32)).ravel()
+        ordered: Array = (2 * events[:, None] + np.arange(2, dtype=np.int32)).ravel()
         self._members = {code: ordered[rows] for code, rows in _groups(keys.categories[ordered])}
         jets, tags = np.divmod(keys.categories, CATEGORIES)
         self.least = tuple(int((count[::2] + count[1::2]).min(initial=CATEGORIES)) for count in (jets, tags))
@@ -89,7 +89,7 @@ class Index:
 
     def _tree(self, pool: tuple[int, ...]) -> tuple[Tree, Array]:
         if pool not in self._trees:
-            members = np.concatenate([self._members[code] for code in pool])
+            members: Array = np.concatenate([self._members[code] for code in pool])
             values = self.keys.values.take(members, axis=0)
             spread = np.array([column.std(dtype=np.float64) if np.ptp(column) else np.inf for column in values.T])
             scale = (1 / spread).astype(np.float32)

@@ -8,7 +8,7 @@ from coffea_abcdnn import storage
 from coffea_abcdnn.hemispheres.library import KIND, Library
 from coffea_abcdnn.hemispheres.sample import Hemispheres
 
-__all__ = ["BATCH", "Part", "Sharded", "release"]
+__all__ = ["Part", "Sharded", "release"]
 
 BATCH = 200_000
 """Events that one task mixes at a time. A sample of up to this many is a library in memory."""
@@ -55,6 +55,11 @@ class Sharded:
     def __getstate__(self) -> dict[str, object]:
         return {"parts": self.parts}
 
+    @property
+    def small(self) -> bool:
+        """Whether it is one batch, which a process may hold whole."""
+        return len(self) <= BATCH
+
     def scaled(self, factor: float) -> "Sharded":
         return Sharded(tuple(replace(part, scale=part.scale * factor) for part in self.parts))
 
@@ -74,7 +79,7 @@ class Sharded:
     @property
     def library(self) -> Library:
         """Kept for the next task of this process. Only one large library is, for each takes much of a worker."""
-        if len(self) <= BATCH:
+        if self.small:
             return self._in_memory
         key = tuple(part.source for part in self.parts)
         if (library := _opened.get(key)) is None:

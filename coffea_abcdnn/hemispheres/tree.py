@@ -114,8 +114,8 @@ def _by_leaf(points: Array, boxes: Array, axes: Array, depth: int) -> tuple[Arra
     ends, turn = np.zeros((2 << depth) + 1, np.int64), np.empty(len(points), np.uint32)
     for leaf in leaves:
         ends[leaf + 1] += 1
-    for leaf in range(1, len(ends)):
-        ends[leaf] += ends[leaf - 1]
+    for at in range(1, len(ends)):
+        ends[at] += ends[at - 1]
     for query, leaf in enumerate(leaves):
         turn[ends[leaf]] = query
         ends[leaf] += 1

@@ -18,4 +18,4 @@ def write_events(location: storage.Location, events: ak.Array) -> None:
     for name in events.fields:
         if nested := [field for field in events[name].fields if events[name, field].ndim > events[name].ndim]:
             raise InputError(f"{name}.{nested[0]} holds lists, which NanoAOD cannot. Remove it with ak.without_field.")
-    writers[suffix](location, {name: events[name] for name in events.fields})  # type: ignore[operator]
+    writers[suffix](location, {name: events[name] for name in events.fields})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import awkward as ak
@@ -15,6 +15,7 @@ from coffea_abcdnn.estimates.mixing.shape import MixedShape
 from coffea_abcdnn.hemispheres import Hemispheres, write_events
 from coffea_abcdnn.hemispheres.pairs import as_pairs
 from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn.prediction import Binning
 
 __all__ = ["APPLICATION", "HASH", "Application", "Role", "apply", "in_order", "tabulate"]
 
@@ -55,8 +56,15 @@ class Application:
     def relative_error(self) -> float:
         """Of the yield, mixed inside × observed outside / mixed outside."""
         slopes = np.array([1, -1, 1]) / self.sums
-        from_donors = self.inside.covariances(np.zeros(len(self.inside.slots), np.int16), 1)[1].item()
-        return math.sqrt(slopes @ self.moments @ slopes + max(from_donors, 0) * (slopes[0] - slopes[1]) ** 2)
+        # Donors move mixed events from one side to the other, in step with the side that their own event is on.
+        whole, moved = Binning(WEIGHT, np.array([0.0, 1.0])), slopes[0] - slopes[1]
+        variance = self.inside.covariances(whole.index(self.inside.table), 1)[1].item()
+        as_donors = replace(
+            self.inside, recipients=np.zeros_like(self.inside.recipients), observed=self.outside.observed
+        )
+        shared = np.sum(as_donors.shared_noise(whole, self.control)) / self.control[WEIGHT].sum()
+        direct = slopes @ self.moments @ slopes
+        return math.sqrt(max(direct + max(variance, 0) * moved**2 + 2 * moved * shared, direct / 2))
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,8 @@ def apply(
     files = [target.replace("{}", f"{at:05d}") if target and each.mixed else None for at, each in enumerate(batches)]
     work = partial(_apply, donors, analysis, CONTROL_EVENTS / len(donors), reveal)
     done = list(map(work, list(zip(batches, files, strict=True)), "Mixing"))
-    sums, (made, selected) = sum(each.sums for each in done), np.sum([each.counts for each in done], axis=0)
+    sums = np.sum([each.sums for each in done], axis=0)
+    made, selected = np.sum([each.counts for each in done], axis=0)
     for total, what in zip(
         sums, ("mixed events lie inside", "mixed events lie outside", "data lie outside"), strict=True
     ):
@@ -107,7 +116,7 @@ def apply(
         outside,
         in_order(control),
         in_order(revealed) if reveal else None,
-        np.asarray(sums),
+        sums,
         np.asarray(sum(each.moments for each in done)),
         float(1 - selected / made),
         [file for file in files if file],
@@ -159,7 +168,7 @@ def _apply(donors: Sharded, analysis: Analysis, share: float, reveal: bool, task
 
 
 def _provenance(made: ak.Array, slots: Array) -> Columns:
-    names = {name: (name,) for name in IDENTITY}
+    names: dict[str, tuple[str, ...]] = {name: (name,) for name in IDENTITY}
     names |= {f"{donor}_{name}": (donor, name) for donor in ("donor1", "donor2") for name in IDENTITY}
     return {name: np.asarray(made[path])[slots] for name, path in (names | {"mixing_distance": ("distance",)}).items()}
 

@@ -76,7 +76,7 @@ def measure_pulls(raw: MixedShape, corrected: MixedShape, observed: Columns, bin
     assert after.spread is not None
     # The data are the prediction's own recipients and donors, so much of their noise cancels.
     shared = corrected.shared_noise(binning, observed)
-    shared = 0.0 if shared is None else (shared + shared.T) * data.total / corrected.table[WEIGHT].sum()
+    shared = (shared + shared.T) * data.total / corrected.table[WEIGHT].sum()
     mixing, counting = np.diag(after.spread), unit * after.values
     both = mixing + np.diag(at_fixed_total(np.diag(data.variances) - shared, after.values))
     mixing, both = mixing[bins], np.maximum(both, _LEAST_NOISE * counting)[bins]

@@ -17,7 +17,7 @@ from coffea_abcdnn.prediction import Binning
 __all__ = ["inject", "net_signal"]
 
 _SHARE = 0.05  # of the data's events: enough to measure, and little enough for the response to be linear
-_LEAST_SHARE = 0.1  # of the signal, in a run of bins that gets one survival
+_LEAST_SHARE = 0.1  # of the signal: bins with less share their survival with their neighbours
 
 
 def inject(
@@ -63,7 +63,7 @@ def net_signal(signal: Columns, survival: Survival, name: str, binning: Binning)
     runs, held, least = np.zeros(len(injected), int), 0.0, _LEAST_SHARE * injected.sum()
     for at in range(1, len(injected)):
         held += injected[at - 1]
-        closed = held >= least and injected[at:].sum() >= least
+        closed = max(held, injected[at]) >= least
         runs[at], held = runs[at - 1] + closed, 0.0 if closed else held
     total: Floats = np.bincount(runs, injected).astype(np.float64)
     share = np.divide(np.bincount(runs, survived), total, out=np.zeros(len(total)), where=total > 0)

@@ -16,7 +16,7 @@ from coffea_abcdnn.estimates.mixing.diagnostics import Bias, Scan
 from coffea_abcdnn.hemispheres import Hemispheres, hashing
 from coffea_abcdnn.hemispheres.mixer import Mixer
 from coffea_abcdnn.hemispheres.pairs import SETS
-from coffea_abcdnn.hemispheres.sharded import BATCH, Part, Sharded, release
+from coffea_abcdnn.hemispheres.sharded import Part, Sharded, release
 from coffea_abcdnn.prediction import Binning
 
 __all__ = ["Replicas", "study"]
@@ -47,7 +47,8 @@ class Replicas:
         """A replica's histograms and those of its mix, or for a negative number, the scan."""
         if number < 0:
             return self._scan()
-        drawn, remixed = [], []
+        drawn: list[Histograms] = []
+        remixed = []
         with self._replica(number, drawn) as replica:
             for batch in replica.batches():
                 events = batch.load()
@@ -82,9 +83,9 @@ class Replicas:
 
     @contextmanager
     def _replica(self, number: int, histograms: list[Histograms] | None) -> Iterator[Sharded]:
-        small = max(len(self.recipients), len(self.donors)) <= BATCH
+        small = self.recipients.small and self.donors.small
         with tempfile.TemporaryDirectory() as folder:
-            parts = []
+            parts: list[Part] = []
             for batch in self.recipients.batches():
                 events = self._draw(self._mixer if small else self._search(batch), number, histograms)
                 parts.append(Part(events, len(events)) if small else Part.keep(events, f"{folder}/{len(parts)}"))

@@ -52,10 +52,10 @@ class MixedShape(Shape):
         named = {"mixing_alpha": extra} if self.alpha > 1 else {}
         return Template(binning.edges, values, extra, shapes, spread=spread, named_variances=named)
 
-    def shared_noise(self, binning: Binning, observed: Columns) -> Floats | None:
+    def shared_noise(self, binning: Binning, observed: Columns) -> Floats:
         """An observed event moves the prediction too, as a recipient and as a donor. See `covariances`."""
         if self.observed is None or not len(self.observed):
-            return None
+            return np.zeros((binning.size, binning.size))
         grid = self._grid(binning.index(self.table))
         return _shared_noise(*grid, *self._observed_rows, binning.index(observed), observed[WEIGHT], binning.size)
 
@@ -76,13 +76,12 @@ class MixedShape(Shape):
         return cells, weights
 
     @cached_property
-    def _observed_rows(self) -> tuple[Array, ...]:
+    def _observed_rows(self) -> tuple[Array, Array]:
         """Of the recipients and of the donors, or -1."""
         assert self.observed is not None
         found = [(each, np.searchsorted(self.observed, each)) for each in (self.recipients, self.donors)]
-        return tuple(
-            np.where(self.observed.take(at, mode="clip") == each, at, -1).astype(np.int32) for each, at in found
-        )
+        own, lent = (np.where(self.observed.take(at, mode="clip") == each, at, -1) for each, at in found)
+        return own.astype(np.int32), lent.astype(np.int32)
 
     @cached_property
     def _by_donor(self) -> tuple[Array, Array]:

@@ -1,0 +1,188 @@
+"""Hemisphere mixing: its bias, its speed and the cost of its replica study.
+
+    python benchmarks/mixing.py [bias speed sizes replicas]
+
+Times are CPU seconds on one thread, the best of three, after compilation. `speed` needs pykdtree.
+"""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import itertools
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import awkward as ak
+import numpy as np
+import uproot
+from scipy.spatial import cKDTree
+
+from coffea_abcdnn import Binning, Hemispheres
+from coffea_abcdnn.estimates.mixing import Analysis
+from coffea_abcdnn.estimates.mixing.analysis import serially
+from coffea_abcdnn.estimates.mixing.replicas import Replicas, study
+from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn.hemispheres.tree import Tree
+
+SHARED = Path(os.environ.get("ABCDNN_SHARED", Path(__file__).parents[2] / "shared"))
+sys.path.append(str(SHARED / "closure"))
+MATCHINGS = {
+    "published": ({"matching": "published"}, {}),
+    "momentum (default)": ({}, {}),
+    "momentum, boost": ({}, {"boost": True}),
+}
+
+
+def best_time(function, repeats=3):
+    times = []
+    for _ in range(repeats):
+        start = time.process_time()
+        function()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def other_observables(jets):
+    """Of the four most b-like jets. The scorer uses none, and none depends on how the jets are paired."""
+    best = jets[ak.argsort(jets.btagDeepFlavB, ascending=False)][:, :4]
+    pt, eta, phi = (ak.to_numpy(best[name]).astype(float) for name in ("pt", "eta", "phi"))
+    i, j = np.array(list(itertools.combinations(range(4), 2))).T
+    d_eta, d_phi = eta[:, i] - eta[:, j], (phi[:, i] - phi[:, j] + np.pi) % (2 * np.pi) - np.pi
+    d_r, mass = np.hypot(d_eta, d_phi), np.sqrt(2 * pt[:, i] * pt[:, j] * (np.cosh(d_eta) - np.cos(d_phi)))
+    total = (pt * np.exp(1j * phi)).sum(axis=1)
+    return {
+        "ht": pt.sum(axis=1),
+        "pt2": np.sort(pt)[:, 2],
+        "pt3": np.sort(pt)[:, 1],
+        "least dR": d_r.min(axis=1),
+        "greatest dR": d_r.max(axis=1),
+        "least mass": mass.min(axis=1),
+        "greatest |eta|": abs(eta).max(axis=1),
+        "eta spread": np.ptp(eta, axis=1),
+        "velocity along z": abs((pt * np.sinh(eta)).sum(axis=1)) / (pt * np.cosh(eta)).sum(axis=1),
+        "circularity": 1 - abs((pt**2 * np.exp(2j * phi)).sum(axis=1)) / (pt**2).sum(axis=1),
+        "recoil angle": abs(np.angle(total * np.exp(-1j * phi[np.arange(len(pt)), pt.argmax(axis=1)]))),
+    }
+
+
+def bias():
+    import fourb
+    import score
+
+    def error(observables, events, jets, weight):
+        """The scorer's shape error, over the observables one at a time."""
+        guess, truth = observables(events.Jet), observables(jets)
+        tables = [({k: guess[k], "weight": np.asarray(events.weight)}, {k: truth[k], "weight": weight}) for k in truth]
+        return np.sqrt(np.mean([score.squared_errors(*pair).popitem()[1] for pair in tables]))
+
+    four, three = fourb.read("qcd_4tag"), fourb.read("qcd_3tag")
+    both = ak.concatenate([four, fourb.read("hh_4tag")[: fourb.INJECTED]])
+    truth = fourb.observables(four)
+    excess = fourb.in_window(fourb.observables(both)) - fourb.in_window(truth)
+    public = uproot.open(SHARED / "data/public/bbbb.root")["Tree"].arrays()
+    pt, eta, weight = public.jetPt, public.jetEta, np.asarray(public.weight, float)
+    mass = np.sqrt(np.maximum(public.jetEnergy**2 - (pt * np.cosh(eta)) ** 2, 0))
+    bbbb = ak.zip({"pt": pt, "eta": eta, "phi": public.jetPhi, "mass": mass, "btagDeepFlavB": ak.ones_like(pt)})
+
+    def unpaired(jets):
+        """bbbb.root was selected on its pairs' masses, which mixed events need not pass."""
+        return {name: values for name, values in fourb.observables(jets).items() if name not in ("m1", "m2")}
+
+    print("| matching | sample | scorer's bias | survival | 11 other observables |\n" + "|---" * 5 + "|")
+    for name, (split, options) in MATCHINGS.items():
+        libraries = [Hemispheres.from_jets(jets, jets.btagDeepFlavB > 0.7, **split) for jets in (four, both)]
+        rank = ak.argsort(ak.argsort(three.btagDeepFlavB, ascending=False))
+        for label, recipients in (("4-tag", None), ("3-tag", Hemispheres.from_jets(three, rank < 4, **split))):
+            clean, injected = ((recipients or each).mix(library=each, **options) for each in libraries)
+            table = fourb.observables(clean.Jet)
+            survival = (fourb.in_window(fourb.observables(injected.Jet)) - fourb.in_window(table)) / excess
+            others = error(other_observables, clean, four, np.ones(len(four)))
+            print(f"| {name} | {label} | {score.shape_error(table, truth):.2%} | {survival:.0%} | {others:.2%} |")
+        events = Hemispheres.from_jets(bbbb, pt > 0, weight=weight, **split).mix(**options)
+        errors = [error(observables, events, bbbb, weight) for observables in (unpaired, other_observables)]
+        print(f"| {name} | bbbb.root | {errors[0]:.2%} (m4, pt1, pt4, pt4j) | | {errors[1]:.2%} |", flush=True)
+
+
+def scaled_points(hemispheres):
+    """Each category's points, as the search sees them."""
+    keys = hemispheres.keys
+    groups = [keys.values[keys.categories == code] for code in np.unique(keys.categories) if code]
+    return [values / np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1) for values in groups]
+
+
+def search_time(hemispheres, make=cKDTree):
+    """Of the k = 11 queries alone, in trees that are already built."""
+    trees = [(make(points), points) for points in scaled_points(hemispheres)]
+    return best_time(lambda: [tree.query(points, k=11) for tree, points in trees])
+
+
+def own_search(points):
+    rows = np.arange(len(points))
+    owners = np.stack([rows, rows], axis=1).astype(np.uint32)
+    found = np.empty((len(rows), 10), np.int32), np.empty((len(rows), 10), np.float32)
+    Tree(points, rows, owners).query(points, owners, rows, *found)
+
+
+def speed():
+    import fourb
+    from pykdtree.kdtree import KDTree
+
+    jets = fourb.read("qcd_4tag")
+    tagged = jets.btagDeepFlavB > 0.7
+    print("| matching | split, match, assemble | cKDTree's queries | ratio | search: own | cKDTree | pykdtree |")
+    print("|---" * 7 + "|")
+    for name in ("momentum", "published"):
+        hemispheres = Hemispheres.from_jets(jets, tagged, matching=name)
+        whole = best_time(lambda name=name: Hemispheres.from_jets(jets, tagged, matching=name).mix(), 4)
+        baseline, groups = search_time(hemispheres), scaled_points(hemispheres)
+        searches = [own_search, *(lambda p, make=make: make(p).query(p, k=11) for make in (cKDTree, KDTree))]
+        built = " | ".join(f"{best_time(lambda s=s, g=groups: list(map(s, g))):.3f} s" for s in searches)
+        print(f"| {name} | {whole:.3f} s | {baseline:.3f} s | {whole / baseline:.2f} | {built} |", flush=True)
+
+
+def sizes():
+    """Random jets, which nothing was tuned to."""
+    print("| jets an event | events | split | match and assemble | µs an event | over cKDTree's queries |")
+    print("|---" * 6 + "|")
+    rng = np.random.default_rng(0)
+    for count, size in itertools.product((4, 20), (10**3, 10**5, 10**6)):
+        draws = rng.random((5, count * size), np.float32)
+        fields = {"pt": 30 - 50 * np.log1p(-draws[0]), "eta": 4.8 * draws[1] - 2.4, "phi": 6.28 * draws[2] - 3.14}
+        jets = ak.unflatten(ak.zip({**fields, "mass": 10 * draws[3], "tag": draws[4]}), np.full(size, count))
+        tagged = ak.argsort(jets.tag) < 4
+        hemispheres, repeats = Hemispheres.from_jets(jets, tagged), 3 if size < 10**6 else 1
+        split = best_time(lambda j=jets, t=tagged: Hemispheres.from_jets(j, t), repeats)
+        whole = best_time(lambda j=jets, t=tagged: Hemispheres.from_jets(j, t).mix(), repeats)
+        ratio = f"{whole / search_time(hemispheres):.2f}" if size < 10**6 else ""
+        print(f"| {count} | {size:,} | {split:.3f} s | {whole - split:.3f} s | {whole / size * 1e6:.1f} | {ratio} |")
+
+
+def replicas():
+    """The observable is the leading jet's pt, which stands in for a classifier and costs next to nothing."""
+    import fourb
+
+    jets = fourb.read("qcd_4tag")
+    tagged = jets.btagDeepFlavB > 0.7
+    analysis = Analysis(lambda e: (np.arange(len(e)), {"pt1": np.asarray(e.Jet.pt[:, 0])}), {"pt1": (100, 200)})
+    binnings = {"pt1": Binning("pt1", np.linspace(30, 430, 81))}
+
+    def run(count):
+        data = Sharded.of(Hemispheres.from_jets(jets, tagged))
+        study(Replicas(data, data, analysis, binnings, 0), count, serially)
+
+    run(5)
+    one, whole = best_time(lambda: Hemispheres.from_jets(jets, tagged).mix()), best_time(lambda: run(200), 1)
+    print(f"200 replicas and the χ² scan: {whole:.1f} s, or {whole / one:.0f} times one mix of {one:.3f} s")
+    for count in (5, 50):
+        tracemalloc.start()
+        run(count)
+        print(f"peak memory with {count} replicas: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+        tracemalloc.stop()
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("bias", "speed", "sizes", "replicas"):
+        {"bias": bias, "speed": speed, "sizes": sizes, "replicas": replicas}[part]()
