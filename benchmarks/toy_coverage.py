@@ -1,6 +1,6 @@
 """Do the uncertainties cover? Small toy experiments whose truth is known.
 
-    python benchmarks/toy_coverage.py [abcd abcdnn mixing] [--toys 100] [--violation step|linear]
+    python benchmarks/toy_coverage.py [abcd abcdnn mixing] [--toys 100] [--violation step|linear] [--members 1]
 
 For each method it prints the share of bins whose true content lies in the 68% and 95% bands, the pull
 of a signal strength fitted by pyhf to fresh signal-region data, and how often the verdict fails.
@@ -34,8 +34,8 @@ class GridToy:
 
     regions = Regions.grid({"nj": [0, 1, 2], "nb": [0, 1]})
 
-    def __init__(self, method, violation=None):
-        self.method = method
+    def __init__(self, method, violation=None, members=None):
+        self.method, self.members = method, members
         self.planted = {None: (0, 0, 0), "step": (0, 0.3, 0.3), "linear": (0, 0.3, 0.6)}[violation]
         self.binnings = {"x": Binning("x", np.linspace(-1.5, 3, 11)), "y": Binning("y", np.linspace(0.3, 3.3, 11))}
 
@@ -66,7 +66,9 @@ class GridToy:
         else:
             from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
 
-            estimate, _ = estimate_abcdnn(samples, self.regions, list(self.binnings), seed=int(rng.integers(2**31)))
+            estimate, _ = estimate_abcdnn(
+                samples, self.regions, list(self.binnings), members=self.members, seed=int(rng.integers(2**31))
+            )
         return Result.build(estimate, samples, self.regions, self.binnings, observed=observed)
 
 
@@ -110,6 +112,7 @@ def main():
     parser.add_argument("methods", nargs="*", default=["abcd", "abcdnn", "mixing"])
     parser.add_argument("--toys", type=int, default=100)
     parser.add_argument("--violation", choices=["step", "linear"], help="plant one in the toy of abcd and abcdnn")
+    parser.add_argument("--members", type=int, help="of the ABCDnn ensemble, in place of the default")
     options = parser.parse_args()
     print("| method | in 68% band | in 95% band | shape only, 68% | pull mean | pull width | verdict fails | CPU s |")
     print("|---" * 8 + "|")
@@ -120,7 +123,7 @@ def main():
             outcome = study(MixingToy(), options.toys, fit=False)
             pulls = study(MixingToy(same_data=True), options.toys).fit_pulls
         else:
-            outcome = study(GridToy(method, options.violation), options.toys)
+            outcome = study(GridToy(method, options.violation, options.members), options.toys)
             pulls = outcome.fit_pulls
         print(
             f"| {method} | {outcome.covered():.1%} | {outcome.covered(2):.1%} | {outcome.shape_covered():.1%} "

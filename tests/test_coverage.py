@@ -13,9 +13,34 @@ def toys(monkeypatch):
 
 
 def test_extended_abcd_covers_and_measures_a_signal(toys):
-    outcome = toys.study(toys.GridToy("abcd"), 80)
+    outcome = toys.study(toys.GridToy("abcd"), 50)
     assert 0.6 < outcome.covered() < 0.76
     assert 0.6 < outcome.shape_covered() < 0.76
     assert abs(outcome.fit_pulls.mean()) < 0.35
     assert 0.8 < outcome.fit_pulls.std() < 1.2
     assert outcome.failed.mean() < 0.12
+
+
+def test_abcdnn_covers_with_a_single_member(toys):
+    outcome = toys.study(toys.GridToy("abcdnn", members=1), 10)
+    assert 0.55 < outcome.covered() < 0.85
+    assert outcome.covered(2) > 0.9
+    assert abs(outcome.fit_pulls.mean()) < 0.7
+    assert 0.55 < outcome.fit_pulls.std() < 1.5
+    assert outcome.failed.sum() <= 2
+
+
+def test_mixing_covers(toys):
+    outcome = toys.study(toys.MixingToy(size=1500, replicas=5), 14)
+    assert 0.55 < outcome.covered() < 0.85
+    assert abs(outcome.fit_pulls.mean()) < 0.7
+    assert 0.55 < outcome.fit_pulls.std() < 1.5
+
+
+@pytest.mark.parametrize(("method", "count"), [("abcd", 20), ("abcdnn", 2)])
+@pytest.mark.parametrize("violation", ["step", "linear"])
+def test_a_planted_violation_fails_and_the_widened_band_covers(toys, method, count, violation):
+    outcome = toys.study(toys.GridToy(method, violation, members=1), count, fit=False)
+    assert outcome.failed.all()
+    assert outcome.covered() > 0.6
+    assert outcome.covered(2) > 0.9

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -163,8 +163,8 @@ def violated():
 def test_the_residual_transfers_between_regions_that_do_not_overlap(violated):
     template = widened(*violated).template(Binning("x", 20 + np.linspace(-2.5, 2.5, 21)))
     truth = np.diff(np.r_[0, stats.norm.cdf(template.edges[1:-1], 20.3), 1]) * 200_000
-    np.testing.assert_allclose(template.values + template.shapes["nonclosure"], truth, rtol=0.1)
-    assert template.rates["yield_nonclosure"] == pytest.approx(0.2, abs=0.015)
+    np.testing.assert_allclose(template.values + template.shapes["nonclosure"] / 1.5, truth, rtol=0.1)
+    assert template.rates["yield_nonclosure"] == pytest.approx(1.5 * 0.2, abs=0.02)
 
 
 def test_non_closure_does_not_depend_on_the_binning_and_spares_what_closes(violated):
@@ -174,6 +174,28 @@ def test_non_closure_does_not_depend_on_the_binning_and_spares_what_closes(viola
     assert abs(fine.shapes["nonclosure"].sum()) < 1e-6
     closing = prediction.template(Binning("y", [0, 1, 2, 3]))
     assert (closing.errors(rates=False) < 0.01 * closing.values).all()
+
+
+def test_a_fault_in_a_correlation_widens_the_observables_that_feel_it():
+    rng = np.random.default_rng(7)
+    held = HeldOut(Closure("v", counted(draw(rng, 20_000)), draw(rng, 20_000, correlation=0.5)))
+    binning = Binning(lambda events: events["x"] - np.log(events["y"]), np.linspace(-3, 3, 9))
+    plain, truth = counted(draw(rng, 20_000)), binning.fill(draw(rng, 400_000, correlation=0.5)).values / 20
+    before, after = plain.template(binning), widened(plain, [held]).template(binning)
+    assert np.mean(abs(before.values - truth) < before.errors()) < 0.3
+    assert np.mean(abs(after.values - truth) < after.errors()) > 0.7
+
+
+def test_a_column_that_only_the_prediction_has_can_be_binned(violated):
+    prediction = widened(counted({"x": np.zeros(4), "distance": np.arange(4.0)}), violated[1])
+    assert prediction.template(Binning("distance", [0, 1, 9])).values.tolist() == [1, 3]
+
+
+def test_a_closure_of_shapes_alone_neither_tests_nor_widens_the_yield(violated):
+    prediction, [_, held] = violated
+    held = [HeldOut(replace(held.closure, tests_yield=False))]
+    assert "Only shapes could be tested" in validate(held, ["x"]).explanation
+    assert widened(prediction, held).total == prediction.total
 
 
 def test_what_the_extrapolation_covers_is_not_counted_again(violated):

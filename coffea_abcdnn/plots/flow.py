@@ -3,6 +3,7 @@
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.plots.panel import legend
@@ -30,15 +31,16 @@ def training(result: Assessment) -> Figure:
     if len(members) > 1:
         (mean,) = axes.plot(diagnostics.steps, diagnostics.losses.mean(axis=1), color="black", linewidth=1.4)
         legend(axes, {f"{len(members)} members": members[0], "Mean": mean})
-    if (diagnostics.losses > 0).all():
+    if 0 < 20 * diagnostics.losses.min() < diagnostics.losses.max():
         axes.set_yscale("log")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set(xlabel="Step", ylabel="Loss")
     return figure
 
 
 @styled
 def learned_maps(result: Assessment) -> Figure:
-    """For each feature and region, the shift that the flow gives a source value: its median and central 68%."""
+    """For each feature and region, the median shift of a source value, with its central 68% in signal regions."""
     maps = _diagnostics(result).maps
     if not maps:
         raise InputError("This model only reweights, so it has no maps.")
@@ -58,7 +60,8 @@ def learned_maps(result: Assessment) -> Figure:
             colour, dashes = (
                 (RED, ("-", "--", ":", "-.")[targets.index(label) % 4]) if target else (colours[label], "-")
             )
-            axes.fill_between(source, low, high, color=colour, alpha=0.16 if target else 0.08, linewidth=0)
+            if target:
+                axes.fill_between(source, low, high, color=colour, alpha=0.12, linewidth=0)
             (entries[label],) = axes.plot(
                 source, median, color=colour, linestyle=dashes, linewidth=2 if target else 1.2
             )

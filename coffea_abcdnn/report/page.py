@@ -112,8 +112,8 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
         yield "method", "training", "The training loss of each member of the ensemble.", plots.training(result)
         if diagnostics.maps:
             caption = (
-                "How far the learned map moves each feature, by region: the median, and the central 68% "
-                "that comes from its dependence on the other features."
+                "The median shift that the learned map gives each feature, by region. For a signal region, the band "
+                "holds 68% of the events, whose shifts also depend on their other features and their own region."
             )
             yield "method", "maps", caption, plots.learned_maps(result)
     elif diagnostics is not None:

@@ -16,6 +16,9 @@ __all__ = ["widened"]
 
 # The method's own doubt about its extrapolation is the same doubt that a closure measures, not noise.
 _SHAPE_DOUBT, _YIELD_DOUBT = "extrapolation", "yield_extrapolation"
+# A band of exactly the residual's size would cover the same fault only half of the time, and
+# the signal region lies further from the data than a held-out one.
+_MARGIN = 1.5
 
 
 def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
@@ -26,7 +29,7 @@ def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
     tested = [held for held in held_out if held.has_yield]
     found = ((held.test_yield([_YIELD_DOUBT]).real_excess(len(tested)), held.excess) for held in tested)
     squared, excess = max(found, default=(0.0, 0.0))
-    if (squared := squared - total.rates.get(_YIELD_DOUBT, 0.0) ** 2) > 0:
+    if (squared := _MARGIN**2 * squared - total.rates.get(_YIELD_DOUBT, 0.0) ** 2) > 0:
         total = Yield(total.value, {**total.rates, "yield_nonclosure": math.copysign(math.sqrt(squared), excess)})
     return Prediction(total, _Widened(prediction.shape, [held for held in held_out if held.has_shape]))
 
@@ -43,12 +46,15 @@ class _Widened(Shape):
         template = self.shape.template(binning)
         contents = template.values.clip(min=0)
         metric = np.divide(1, contents, out=np.zeros_like(contents), where=contents > 0)
-        comparisons = (held.compare_quantiles(binning.observable) for held in self.held_out)
+        observable = binning.observable
+        # Real data have no column such as a mixed event's distance, so there is nothing to compare.
+        usable = (held for held in self.held_out if callable(observable) or observable in held.closure.observed)
+        comparisons = (held.compare_quantiles(observable) for held in usable)
         shifts = (
             _transferred(each.real_residual(len(self.held_out), [_SHAPE_DOUBT]), each.predicted.values, contents)
             for each in comparisons
         )
-        shift = max(shifts, key=lambda each: each**2 @ metric, default=np.zeros_like(contents))
+        shift = _MARGIN * max(shifts, key=lambda each: each**2 @ metric, default=np.zeros_like(contents))
         squared = shift**2 @ metric
         doubts = (doubt for name, doubt in template.shapes.items() if source_of(name) == _SHAPE_DOUBT)
         covered = math.hypot(*((doubt * shift) @ metric for doubt in doubts))  # along the shift, times its length

@@ -10,7 +10,7 @@ from coffea_abcdnn.columns import Floats
 
 __all__ = ["Discrepancy", "discrepancy", "quadratic_tail"]
 
-_ONE_SIGMA = 0.16  # the p-value above which a residual is taken for noise alone
+_NOISE = 0.1  # the p-value above which a residual is taken for noise alone
 _EXACT = 1e7  # degrees of freedom that stand for a known variance
 
 
@@ -25,10 +25,10 @@ class Discrepancy:
     def real_excess(self, trials: int = 1) -> float:
         """The part of the statistic that noise does not explain.
 
-        It fades out as the p-value nears that of a 1σ fluctuation in `trials` tries. Without the
-        fade, noise alone would widen half of all bands.
+        It fades out as the p-value, times the number of `trials`, nears 0.1. Without the fade,
+        noise alone would widen half of all bands.
         """
-        return max(0.0, self.statistic - self.expected) * max(0.0, 1 - self.p_value * trials / _ONE_SIGMA)
+        return max(0.0, self.statistic - self.expected) * max(0.0, 1 - self.p_value * trials / _NOISE) ** 2
 
 
 def discrepancy(residual: Floats, known: Floats, estimated: Floats | None = None, members: int = 0) -> Discrepancy:

@@ -87,7 +87,7 @@ class Validation:
 
 
 def p_text(p_value: float) -> str:
-    return f"{p_value:.2g}" if p_value >= 1e-9 else "< 1e-9"
+    return "< 1e-9" if p_value < 1e-9 else "> 0.99" if p_value > 0.99 else f"{p_value:.2g}"
 
 
 def validate(held_out: Sequence[HeldOut], features: Sequence[str]) -> Validation:
