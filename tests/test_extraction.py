@@ -10,7 +10,7 @@ import uproot
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
 from coffea_abcdnn import Config, InputError, extract
-from coffea_abcdnn.execution import Pool, UserProcessor
+from coffea_abcdnn.execution import UserProcessor, open_pool
 from coffea_abcdnn.workflow import Job
 from coffea_abcdnn.workflow.extraction import extract_samples
 
@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def extraction(config):
-    return extract_samples(Job(Config.load(config), Pool()))
+    config = Config.load(config)
+    with open_pool(config.execution) as pool:
+        return extract_samples(Job(config, pool))
 
 
 def ttjj(files, **changes):
@@ -26,8 +28,10 @@ def ttjj(files, **changes):
     return config_for(files, processor=processor, features=["met", "ht", "pt5", "pt6"], **changes)
 
 
-def test_the_region_counts_of_the_full_sample(shared):
-    counts = extraction(ttjj(shared / "data/ttjj/data_*.root", unblind=True)).cutflow["regions"]
+@pytest.mark.parametrize(("executor", "chunksize"), [("iterative", 9973), ("futures", 30000), ("dask", 10**6)])
+def test_the_region_counts_of_the_full_sample(shared, executor, chunksize):
+    execution = {"executor": executor, "workers": 2, "chunksize": chunksize}
+    counts = extraction(ttjj(shared / "data/ttjj/data_*.root", unblind=True, execution=execution)).cutflow["regions"]
     assert [each["events"] for each in counts.values()] == [82913, 19320, 44968, 12175, 30218, 10406]
 
 
@@ -56,7 +60,7 @@ def test_neither_executor_nor_chunks_nor_file_order_matter(tmp_path, client, num
     more = {"samples": {"mc": {"files": simulated, "role": "simulation", "xsec": 2}}, "luminosity": 10}
     expected = extract(config_for(files, **more))
     executions = [{"chunksize": 7}, {"chunksize": 299}]
-    if numbered:
+    if not numbered:
         executions.append({"executor": "futures", "workers": 2, "chunksize": 100})
     results = [extract(config_for(files[::-1], **more, execution=execution)) for execution in executions]
     for found in [*results, extract(config_for(files, **more, execution={"chunksize": 64}), client=client)]:

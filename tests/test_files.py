@@ -19,8 +19,9 @@ import uproot
 from aiohttp import web
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
-from coffea_abcdnn import Config, InputError, extract
+from coffea_abcdnn import Config, InputError, extract, run
 from coffea_abcdnn.execution import Pool
+from coffea_abcdnn.report import page
 from coffea_abcdnn.workflow import Job
 from coffea_abcdnn.workflow.extraction import extract_samples, extract_tables
 
@@ -113,6 +114,20 @@ def test_other_peoples_files(shared, name, tree, branch):
     files = [path, shared / "data/public/nano_dy_empty.root"]
     found = selected(files, lambda events: {"ht": ak.sum(events.Jet.pt, axis=1)}, ["ht"])
     np.testing.assert_array_equal(np.sort(found["ht"]), np.sort(ak.to_numpy(ak.sum(pt, axis=1))))
+
+
+def test_delphes_weights(shared):
+    path = shared / "data/delphes_tt.root"
+    found = selected(path, lambda events: {"n": ak.num(events.Jet)}, ["n"], weight="Event.Weight")
+    with uproot.open({path: "Delphes"}) as tree:
+        assert found["weight"].tolist() == ak.flatten(tree["Event.Weight"].array()).tolist()
+
+
+def test_giving_events_numbers_reads_no_other_column(tmp_path):
+    def processor(events):
+        return {"x": events.x, "lazy": np.full(len(events), not events.y.layout.is_all_materialized)}
+
+    assert selected(write(tmp_path / "a.root", toy_table(100, numbered=False)), processor, ["lazy"])["lazy"].all()
 
 
 def test_a_flat_ntuple_with_its_own_weights(shared):
@@ -250,6 +265,15 @@ def test_http(tmp_path, http_server, expected):
     assert_same(extract(config_for(urls, execution={"chunksize": 300})).data, expected)
     with pytest.raises(InputError, match=r"absent.root: there is no such file"):
         extract(config_for(f"{http_server}/absent.root"))
+
+
+def test_a_token_in_a_url_reaches_no_output(tmp_path, http_server, monkeypatch):
+    monkeypatch.setattr(page, "write_report", lambda result, folder: None)
+    write(tmp_path / "a.root", toy_table())
+    urls = [f"{http_server}/{name}.root?authz=s3cret".replace("//", "//me:s3cret@") for name in ("a", "absent")]
+    result = run(config_for(urls, execution={"skip_bad_files": True}), tmp_path / "out")
+    assert result.summary()["inputs"] == {"data": [f"{http_server}/a.root"]}
+    assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
 
 
 @pytest.fixture

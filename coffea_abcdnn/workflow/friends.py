@@ -74,10 +74,11 @@ def write_friends(job: Job, model: "Model") -> tuple[dict[str, dict[str, str]], 
         by_file: dict[str, list[Chunk]] = {}
         for chunk in job.chunks(dataset):
             by_file.setdefault(chunk.file.url, []).append(chunk)
-        stems = Counter(posixpath.basename(url) for url in by_file)
+        names = {url: posixpath.basename(url.partition("?")[0]) for url in by_file}
+        stems = Counter(names.values())
         folder = "/".join(map(storage.file_name, dict.fromkeys([dataset.sample, dataset.name])))
         for url, chunks in by_file.items():
-            key, name = digest(settings, chunks[0].file, chunks[0].rank, chunks[0].metadata), posixpath.basename(url)
+            key, name = digest(settings, chunks[0].file, chunks[0].rank, chunks[0].metadata), names[url]
             stem = storage.file_name(posixpath.splitext(name)[0] + (f"-{digest(url)[:8]}" if stems[name] > 1 else ""))
             suffix = ".root" if chunks[0].file.tree else ".parquet"
             if job.config.friends == "beside" or job.storage:

@@ -102,11 +102,7 @@ class Job:
             raise StepFinished
 
     def chunks(self, dataset: Dataset) -> list[Chunk]:
-        def group(each: Dataset) -> object:
-            return (each.role, each.settings.shift) if each.simulated else None
-
-        urls = sorted({url for each in self.datasets if group(each) == group(dataset) for url in each.trees})
-        return list(chunks_of(dataset, self.config.execution.chunksize, {url: rank for rank, url in enumerate(urls)}))
+        return list(chunks_of(dataset, self.config.execution.chunksize, self._ranks[_group(dataset)]))
 
     def map_chunks(
         self, function: ChunkFunction[R], datasets: Sequence[Dataset], label: str | None = None, settings: object = None
@@ -138,6 +134,13 @@ class Job:
         self.cache.prune()
         self._parts.prune()
 
+    @cached_property
+    def _ranks(self) -> dict[object, dict[str, int]]:
+        urls: dict[object, set[str]] = {}
+        for dataset in self.datasets:
+            urls.setdefault(_group(dataset), set()).update(dataset.trees)
+        return {group: {url: rank for rank, url in enumerate(sorted(each))} for group, each in urls.items()}
+
     def _saved_results(
         self, function: ChunkFunction[R], chunks: Sequence[Chunk], label: str | None, settings: str
     ) -> Iterator[R | UnreadableFile]:
@@ -165,6 +168,11 @@ class Job:
                 raise InputError(f"What the workers wrote to {self.storage} is not there: all must share that storage.")
         list(computed)
         self.has_read |= bool(missing)
+
+
+def _group(dataset: Dataset) -> object:
+    """Files are ranked within a group, so that a new signal leaves the data's identity as it is."""
+    return (dataset.role, dataset.settings.shift) if dataset.simulated else None
 
 
 def _read_and_save(function: ChunkFunction[R], task: tuple[Chunk, str | None]) -> list[R] | UnreadableFile:

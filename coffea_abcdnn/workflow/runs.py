@@ -1,6 +1,7 @@
 """The public calls that the command line wraps."""
 
 import platform
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from importlib import import_module
@@ -81,7 +82,7 @@ def apply_model(
             raise InputError("No sample has `role: simulation`, so there is nothing to apply the model to.")
         with folder.publishing("friends") as staging:
             _stage(files, staging)
-            write_json(staging / "friends.json", {"friends": listed}, "friends")
+            write_json(staging / "friends.json", {"friends": _without_secrets(listed)}, "friends")
         job.prune()
     return listed
 
@@ -119,7 +120,7 @@ def _report(job: Job, outcome: Outcome, output: Output) -> "Result":
             observed=outcome.observed,
             observable=config.observable,
             name=config.name,
-            record=record,
+            record=_without_secrets(record),
         )
         with output.publishing(key) as staging:
             result.write(staging)
@@ -127,6 +128,15 @@ def _report(job: Job, outcome: Outcome, output: Output) -> "Result":
     job.prune()
     job.finished("report", reused=reused)
     return result
+
+
+def _without_secrets(value: Any) -> Any:
+    """Reports get passed around, and a URL's login or query may hold a token."""
+    if isinstance(value, str):
+        return re.sub(r"://([^/@\s]*@)?([^?\s]*)(\?\S*)?", r"://\2", value)
+    if isinstance(value, Mapping):
+        return {_without_secrets(key): _without_secrets(item) for key, item in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
 
 
 def _stage(files: Mapping[str, bytes | Path], staging: Path) -> None:
