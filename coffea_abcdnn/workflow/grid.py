@@ -4,9 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from coffea_abcdnn import storage
 from coffea_abcdnn.abcd import check_layout
-from coffea_abcdnn.columns import concatenate
+from coffea_abcdnn.columns import concatenate, take
 from coffea_abcdnn.config import Abcdnn
 from coffea_abcdnn.prediction import Estimate, Samples
 from coffea_abcdnn.workflow.binning import binnings
@@ -46,7 +48,10 @@ def run(job: Job) -> Outcome:
     else:
         from coffea_abcdnn.estimates.abcd import estimate_abcd
 
-        bins = binnings(config, samples.data)
+        # The formula needs events in every bin of every region, so the smallest region sets the bins.
+        cells = regions.cells(samples.data)
+        sizes = np.bincount(cells, minlength=regions.size)
+        bins = binnings(config, take(samples.data, cells == min(regions.control, key=sizes.__getitem__)))
         estimate = job.step("estimate", (regions, bins), lambda: estimate_abcd(samples, regions, bins), inputs)
     return Outcome(estimate, samples, regions, bins, extraction.observed, extraction.cutflow, record, files)
 
