@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyhf
 import pytest
+import rich
 import uproot
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -142,12 +143,13 @@ def test_the_fit_equals_the_closed_form_however_the_signal_is_normalised(tmp_pat
     assert "Observed" not in str(result)
 
 
-def test_an_excess_is_measured(tmp_path):
+def test_an_excess_is_measured(tmp_path, capsys):
     write_fit([replace(CHANNEL, observed=template([9700, 4500 + 360, 1200 + 540]))], tmp_path)
     result = measure(tmp_path / "workspace.json")
     assert result.mu == pytest.approx(6, abs=0.05)
     assert result.limit == pytest.approx(6 + 1.645 * result.error, rel=0.02)
-    assert "Observed limit" in str(result)
+    rich.print(result)
+    assert "Observed limit at 95% CL: 7.4" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("data", [[60, 14, 0], [50, 30, 9]])

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich.text import Text
+
 from coffea_abcdnn import storage
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.fit.export import WORKSPACE
@@ -27,6 +29,9 @@ class Measurement:
     expected_limits: tuple[float, ...]
     signals: tuple[str, ...]
     asimov: bool
+
+    def __rich__(self) -> Text:
+        return Text(str(self))
 
     def __str__(self) -> str:
         lowest, low, median, high, highest = (f"{limit:.3g}" for limit in self.expected_limits)

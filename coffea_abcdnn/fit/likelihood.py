@@ -19,7 +19,7 @@ from coffea_abcdnn.errors import InputError
 
 __all__ = ["Likelihood"]
 
-_BATCH = 64
+_BATCH = 32
 _STEP = 1e-5
 _LEVEL = math.log(0.05)
 _MOST_DOUBLINGS = 20
@@ -114,9 +114,10 @@ class Likelihood:
         minuit.limits, minuit.errors = self._bounds, 0.1 * self._units
         minuit.fixed = self._model.config.suggested_fixed()
         minuit.fixed[self._at] = mu is not None
-        minuit.strategy = 0
-        with np.errstate(invalid="ignore", divide="ignore"):
-            minuit.migrad()
-        if not minuit.valid:
-            raise InputError("The fit did not converge. Nearly empty bins are the usual cause: use fewer.")
-        return minuit
+        minuit.tol = 0.001 if mu is None else 0.1
+        for strategy in (0, 1, 2):  # ever more careful, and slower
+            minuit.strategy = strategy
+            with np.errstate(invalid="ignore", divide="ignore"):
+                if minuit.migrad().valid:
+                    return minuit
+        raise InputError("The fit did not converge. Nearly empty bins are the usual cause: use fewer.")
