@@ -109,6 +109,7 @@ def test_a_processor_may_mask_or_filter(tmp_path, processor):
         (lambda events: masked(events) | {"x": ak.singletons(events.x)}, "'x' must hold one number"),
         (lambda events: masked(events) | {"selected": events.y > -1}, "'x' is NaN, None"),
         (lambda events: events.Jett, r"a.root \(test_extraction.py, line \d+\): AttributeError.*Jett"),
+        (lambda events: masked(events) | {"selected": ak.argsort(events.y)}, "mask of True and False"),
         (lambda events: None, "dict of columns"),
         ("absent.py:Mine", "absent.py does not exist"),
         (f"{ROOT}/processors/ttjj.py:TTjets", "Did you mean 'TTJets'"),
@@ -120,7 +121,10 @@ def test_a_processors_mistake_is_named(tmp_path, processor, message):
 
 
 def test_a_processor_file_and_its_neighbours_reach_workers_that_cannot_import_them(tmp_path, client):
-    (tmp_path / "my_cuts.py").write_text("def passes(events):\n    return events.y > 0\n")
+    (tmp_path / "my_cuts.py").write_text(
+        "import functools\n@functools.cache\ndef cut():\n    return 0\n"
+        "def passes(events):\n    return events.y > cut()\n"
+    )
     (tmp_path / "mine.py").write_text(
         "import my_cuts\n\ndef columns(events):\n"
         "    return {'selected': my_cuts.passes(events), **{name: events[name] for name in events.fields}}\n"

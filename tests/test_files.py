@@ -191,6 +191,7 @@ def test_mistakes_in_the_list_of_files(tmp_path):
         (config_for([path, copy]), "copy.root is listed twice, also as .*a.root"),
         (config_for(path, samples={"more": {"files": path, "role": "data"}}), "listed twice"),
         (config_for(path, samples={"mc": {"files": copy, "role": "simulation"}}), "would unblind"),
+        (config_for({"files": path, "schema": "Delphes"}, processor=lambda events: events), "is not Delphes"),
         (config_for(text), "neither a ROOT nor a Parquet file"),
         (config_for(path, features=["xx"]), "no numeric column 'xx'. Did you mean 'x'"),
         (config_for({"files": path, "weight": "w"}), "no numeric column 'w'"),

@@ -189,6 +189,7 @@ class Config(Section):
     @field_validator("processor")
     @classmethod
     def _processor_or_its_name(cls, given: Any) -> str | Callable[..., Any] | None:
+        given = os.fspath(given) if isinstance(given, os.PathLike) else given
         if not (callable(given) or hasattr(given, "process") or re.fullmatch(r".+:\s*\w+", str(given).strip())):
             raise ValueError("Give the file and the name in it, as processors/ttjj.py:TTJets.")
         return given  # type: ignore[no-any-return]

@@ -85,10 +85,14 @@ def _attempt(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | Unre
             read = _from_root if chunk.file.tree else _from_parquet
             outcome = read(partial(_caught, function, chunk), chunk, schema)
     except Exception as error:
+        if cause := _raised_in("schemas", error):
+            advice = "Set the sample's `schema`: Base gives the columns as the file names them."
+            raise InputError(f"{chunk.file.url} is not {chunk.file.schema} ({cause!r}). {advice}") from error
         return UnreadableFile.because(chunk.file.url, error.__cause__ or error)
     if "error" not in outcome:
         return outcome["result"]  # type: ignore[no-any-return]
-    if cause := _read_error(outcome["error"]):
+    # Columns are read on first use, so a damaged one fails inside the user's code.
+    if cause := _raised_in("mapping", outcome["error"]):
         return UnreadableFile.because(chunk.file.url, cause)
     raise outcome["error"]
 
@@ -101,11 +105,11 @@ def _caught(function: Callable[[ak.Array, Chunk], R], chunk: Chunk, events: ak.A
         return {"error": error}
 
 
-def _read_error(error: BaseException | None) -> BaseException | None:
-    """Columns are read on first use, so a damaged one fails inside the user's code."""
+def _raised_in(part: str, error: BaseException | None) -> BaseException | None:
+    """The error, or that of its causes, which came through this part of NanoEvents."""
     while error is not None:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-        if any(name.startswith("coffea.nanoevents.mapping") for name in modules) and not isinstance(error, MemoryError):
+        if any(name.startswith(f"coffea.nanoevents.{part}") for name in modules) and not isinstance(error, MemoryError):
             return error
         error = error.__cause__
     return None

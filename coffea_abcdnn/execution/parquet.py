@@ -30,7 +30,7 @@ class _Rows(pq.ParquetFile):  # type: ignore[misc]
     """Shows the numeric columns alone. Records `Jet` show as NanoAOD has them: `nJet`, `Jet_pt`, ..."""
 
     def __init__(self, file: Any, start: int, stop: int) -> None:
-        super().__init__(file)
+        super().__init__(file, page_checksum_verification=True)
         bounds = np.cumsum([0, *(self.metadata.row_group(i).num_rows for i in range(self.num_row_groups))])
         self._groups = np.flatnonzero((bounds[:-1] < stop) & (bounds[1:] > start)).tolist()
         self._offset, self._length = start - int(bounds[self._groups[0]]) if self._groups else 0, stop - start

@@ -65,7 +65,9 @@ class UserProcessor:
             raise InputError(f"The processor's column {short!r} has fewer rows than {long!r}.")
         rows = np.arange(len(events)) if set(sizes.values()) <= {len(events)} else _rows_by_identity(events, output)
         if SELECTED in found:
-            chosen = np.flatnonzero(np.ma.filled(found.pop(SELECTED), 0))
+            mask = np.ma.filled(found.pop(SELECTED), 0)
+            if (mask[chosen := np.flatnonzero(mask)] != 1).any():
+                raise InputError(f"The processor's {SELECTED!r} must be a mask of True and False.")
             rows, found = rows[chosen], {name: values[chosen] for name, values in found.items()}
         return rows, {name: _with_nan(values) for name, values in found.items()}
 

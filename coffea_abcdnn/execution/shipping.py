@@ -1,5 +1,6 @@
 """The user's code as bytes that a worker can load without the user's files."""
 
+import functools
 import importlib
 import io
 import re
@@ -21,6 +22,7 @@ __all__ = ["pack", "user_errors"]
 
 _PACKAGE = Path(__file__).parents[1]
 _MODULE = "_abcdnn_processor"
+_CACHED = type(functools.cache(print))
 _UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
 
 
@@ -68,15 +70,31 @@ def _pack(processor: Any, module: ModuleType | None) -> tuple[bytes, str]:
     for each in own:
         cloudpickle.register_pickle_by_value(each)
     try:
-        pickled = cloudpickle.dumps(instance)
+        _Pickler(pickled := io.BytesIO()).dump(instance)
         _Repeatable(repeatable := io.BytesIO()).dump(instance)
     finally:
         for each in own:
             cloudpickle.unregister_pickle_by_value(each)
-    return pickled, digest(repeatable.getvalue(), source)
+    return pickled.getvalue(), digest(repeatable.getvalue(), source)
 
 
-class _Repeatable(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also sends the user's functions under `functools.cache` by value, which cloudpickle does not."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _CACHED) and value.__module__ in {
+            "__main__",
+            *cloudpickle.list_registry_pickle_by_value(),
+        }:
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _Repeatable(_Pickler):
     """Leaves out what differs between processes: the order of sets, and the ids of classes and numba functions."""
 
     def persistent_id(self, value: object) -> object:
