@@ -1,5 +1,6 @@
 """A trained model's columns, row for row beside the simulation."""
 
+import logging
 import os
 import signal
 from contextlib import suppress
@@ -66,6 +67,15 @@ def test_each_file_has_a_friend_with_its_rows(trained):
         assert np.median((columns["abcdnn_x"] / events["x"])[applied]) == pytest.approx(1.2, abs=0.05)
         shifted = read(output / friends["up"][source])["abcdnn_x"] / columns["abcdnn_x"]
         assert np.nanmedian(shifted) == pytest.approx(1.02, abs=0.005)
+
+
+def test_new_bins_need_neither_training_nor_new_friends(trained, monkeypatch, caplog):
+    config, output, _ = trained
+    monkeypatch.setattr(page, "write_report", lambda result, folder: None)
+    with caplog.at_level(logging.INFO, "coffea_abcdnn"):
+        result = run(config | {"features": {"x": {"bins": [0, 80, 300]}}}, output)
+    assert caplog.messages == ["extract: reused", "estimate: reused", "friends: reused", "report: done"]
+    assert result.binnings["x"].size == 2
 
 
 @pytest.mark.parametrize("place", ["output", "storage", "beside"])
