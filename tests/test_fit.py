@@ -183,6 +183,14 @@ def test_one_event_in_an_empty_bin_is_no_discovery(tmp_path):
     assert pyhf.infer.hypotest(0, workspace.data(model), model, test_stat="q0") > 0.1
 
 
+def test_a_bin_without_data_does_not_drive_its_rate_negative(tmp_path):
+    prediction = template([40, 20, 0.5], [4, 4, 0], {"nonclosure": [-3, 0, 3]})
+    write_fit([Channel("c", None, prediction, {}, {"X": template([0, 10, 0])}, template([40, 20, 0]))], tmp_path)
+    result = measure(tmp_path)
+    assert abs(result.mu) < 0.05
+    assert result.limit == pytest.approx(result.expected_limits[2], rel=0.05)
+
+
 contents = st.lists(st.sampled_from([-3.0, 0.0, 1e-4, 2.0, 500.0]), min_size=3, max_size=3)
 
 

@@ -4,6 +4,7 @@ pyhf's own `upper_limit` differentiates one parameter at a time and repeats five
 point, which takes minutes for a few channels. The likelihood and the answers are the same.
 """
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,9 +21,13 @@ from coffea_abcdnn.errors import InputError
 __all__ = ["Likelihood"]
 
 _BATCH = 32
+_MOST_CALLS = 5000
 _STEP = 1e-5
 _LEVEL = math.log(0.05)
 _MOST_DOUBLINGS = 20
+
+# pyhf warns of the clipping that we ask it for.
+logging.getLogger("pyhf.pdf").addFilter(lambda record: not record.getMessage().startswith("Clipping expected data"))
 
 
 class Likelihood:
@@ -30,7 +35,8 @@ class Likelihood:
 
     def __init__(self, specification: Mapping[str, Any]) -> None:
         workspace = pyhf.Workspace(specification)
-        self._model, self._batched = workspace.model(), workspace.model(batch_size=_BATCH)
+        # As in Combine, rates stop at zero: a bin without data would reward a negative one.
+        self._model, self._batched = (workspace.model(batch_size=size, clip_bin_data=1e-6) for size in (None, _BATCH))
         config = self._model.config
         self._data, self._at = np.array(workspace.data(self._model)), config.poi_index
         samples = (sample for channel in specification["channels"] for sample in channel["samples"])
@@ -96,8 +102,7 @@ class Likelihood:
         return np.where(np.arange(len(parameters)) == self._at, mu, parameters)
 
     def _cost(self, parameters: Floats, data: Floats) -> float:
-        """−2 ln L, and a wall where a rate is negative."""
-        return float(np.nan_to_num(-2 * self._model.logpdf(parameters, data)[0], nan=1e12, posinf=1e12))
+        return float(-2 * self._model.logpdf(parameters, data)[0])
 
     def _gradient(self, parameters: Floats, data: Floats) -> Floats:
         steps = np.diag(_STEP * self._units)
@@ -118,6 +123,6 @@ class Likelihood:
         for strategy in (0, 1, 2):  # ever more careful, and slower
             minuit.strategy = strategy
             with np.errstate(invalid="ignore", divide="ignore"):
-                if minuit.migrad().valid:
+                if minuit.migrad(_MOST_CALLS, iterate=1).valid:
                     return minuit
         raise InputError("The fit did not converge. Nearly empty bins are the usual cause: use fewer.")
