@@ -4,6 +4,7 @@
 
 The events are smeared copies of qcd_4tag, analysed as in configs/hh4b.yaml. A run is WORKERSxSHARE of the events.
 Each step is timed as a command of its own, so it includes the client's start and its loading of earlier steps.
+The table gives wall seconds and, in brackets, the CPU seconds of the busiest worker.
 """
 
 import argparse
@@ -47,8 +48,11 @@ def write_copies(folder, files):
         yield str(path)
 
 
-def worker_seconds(site):
-    return sum(site.client.run(time.process_time).values())
+def timed(site, config, step):
+    """Wall seconds, the busiest worker's CPU seconds, and the client's peak memory."""
+    before = site.client.run(time.process_time)
+    seconds, memory = site.command("run", config, "-o", site.folder / "out", "--step", step)
+    return seconds, max(now - before[name] for name, now in site.client.run(time.process_time).items()), memory
 
 
 def main():
@@ -60,10 +64,7 @@ def main():
     config = yaml.safe_load((ROOT / "configs" / "hh4b.yaml").read_text())
     config["processor"] = f"{ROOT}/processors/hh4b.py:HH4b"
     config["method"]["replicas"] = options.replicas
-    lines = [
-        f"| events | workers | {' | '.join(STEPS)} | all | workers' CPU | client GB | worker GB |",
-        "|---" * 12 + "|",
-    ]
+    lines = [f"| events | workers | {' | '.join(STEPS)} | all | client GB | worker GB |", "|---" * 11 + "|"]
     with tempfile.TemporaryDirectory() as scratch:
         files = list(write_copies(Path(scratch), options.events // PER_FILE))
         for run in options.runs:
@@ -72,12 +73,11 @@ def main():
             signal = {"files": str(SAMPLES / "hh_4tag.root"), "role": "signal"}
             config["samples"] = {"data": {"files": chosen}, "hh": signal}
             with facility(folder, int(workers)) as site:
-                seconds, memory = zip(
-                    *(site.command("run", config, "-o", folder / "out", "--step", step) for step in STEPS), strict=True
-                )
-                times = " | ".join(f"{each:.0f} s" for each in (*seconds, sum(seconds), worker_seconds(site)))
-                sizes = f"{max(memory):.2f} | {site.worker_peak():.2f}"
+                steps = np.array([timed(site, config, step) for step in STEPS])
+                times = " | ".join(f"{wall:.0f} ({cpu:.0f})" for wall, cpu, _ in (*steps, steps.sum(axis=0)))
+                sizes = f"{steps[:, 2].max():.2f} | {site.worker_peak():.2f}"
             lines.append(f"| {len(chosen) * PER_FILE:,} | {workers} | {times} | {sizes} |")
+            print(lines[-1], flush=True)
             shutil.rmtree(folder)
     print("\n".join(lines))
 

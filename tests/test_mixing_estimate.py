@@ -8,13 +8,13 @@ import awkward as ak
 import numpy as np
 import pytest
 
-from coffea_abcdnn import Binning, InputError
+from coffea_abcdnn import Binning, InputError, Result
 from coffea_abcdnn.columns import take
 from coffea_abcdnn.estimates.mixing import MixingSamples, Training, application, estimate_mixing
 from coffea_abcdnn.estimates.mixing.analysis import serially
 from coffea_abcdnn.estimates.mixing.application import Role, apply
-from coffea_abcdnn.estimates.mixing.correction import measure_pulls
 from coffea_abcdnn.estimates.mixing.shape import MixedShape
+from coffea_abcdnn.estimates.mixing.sidebands import measure_pulls
 from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Sharded
@@ -40,7 +40,8 @@ def applied(data, analysis=toy.ANALYSIS):
 
 def test_the_covariance_equals_its_sum_over_pairs_of_mixes():
     rng = np.random.default_rng(0)
-    donors = np.stack([rng.permutation(40)[:8].reshape(4, 2) for _ in range(30)]).astype(np.uint64)
+    donors = np.stack([1 + rng.permutation(40)[:8].reshape(4, 2) for _ in range(30)]).astype(np.uint64)
+    donors[:5, :, 1] = 0
     slots = np.flatnonzero(rng.random(120) < 0.7)
     index, weight = rng.integers(3, size=len(slots)), rng.normal(1, 1, len(slots))
     shape = MixedShape({"weight": weight}, slots, np.arange(30, dtype=np.uint64), donors)
@@ -116,6 +117,18 @@ def test_alpha_brings_wide_pulls_to_one_and_scales_the_variances():
     assert np.mean(pulls.inflated**2) == pytest.approx(1)
     plain, inflated = (replace(mixed.inside, alpha=alpha).template(binning).errors() for alpha in (1, pulls.alpha))
     assert inflated == pytest.approx(pulls.alpha * plain)
+
+
+def test_a_correlation_that_mixing_loses_fails_the_verdict_and_widens_the_yield():
+    analysis = replace(toy.ANALYSIS, window={"balance": (0.2, 0.3)})
+    assert "yield_extrapolation" not in estimate(jets(13, 8000), analysis).estimate.predictions["signal"].total.rates
+    outcome = estimate(
+        ak.concatenate([jets(13, 6000), jets(14, 1500, signal=True)]), analysis, options={"unblind": True}
+    )
+    result = Result.build(outcome.estimate, outcome.samples, None, outcome.binnings)
+    miss = abs(result.total.value - len(outcome.observed["mass"]))
+    assert result.passed is False
+    assert 4 * result.total.value * result.total.rates["yield_stat"] < miss < 2 * result.total.error
 
 
 def test_survival_is_the_rise_of_the_prediction_and_the_fit_gets_the_rest():

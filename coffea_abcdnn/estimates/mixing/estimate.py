@@ -9,11 +9,12 @@ from coffea_abcdnn.columns import WEIGHT, Columns, take
 from coffea_abcdnn.estimates.mixing import classifier
 from coffea_abcdnn.estimates.mixing.analysis import INSIDE, OUTSIDE, Analysis, Mapper, serially
 from coffea_abcdnn.estimates.mixing.application import Application, Role, apply, in_order, tabulate
-from coffea_abcdnn.estimates.mixing.correction import Correction, measure_pulls
+from coffea_abcdnn.estimates.mixing.correction import Correction
 from coffea_abcdnn.estimates.mixing.diagnostics import MixingDiagnostics
 from coffea_abcdnn.estimates.mixing.injection import inject, net_signal
 from coffea_abcdnn.estimates.mixing.replicas import Replicas, study
 from coffea_abcdnn.estimates.mixing.shape import BIAS, MixedShape
+from coffea_abcdnn.estimates.mixing.sidebands import measure_pulls, yield_scatter
 from coffea_abcdnn.hemispheres.sharded import Sharded, release
 from coffea_abcdnn.prediction import Background, Binning, Closure, Estimate, Prediction, Samples, Yield
 
@@ -105,7 +106,8 @@ def estimate_mixing(
     corrections = [
         Correction.fit(shape.table, ordered, bias, at) for at, shape in ((INSIDE, main.inside), (OUTSIDE, main.outside))
     ]
-    pulls = measure_pulls(main.outside, corrections[OUTSIDE].applied(main.outside), main.control, bins[observable])
+    sidebands = corrections[OUTSIDE].applied(main.outside)
+    pulls = measure_pulls(main.outside, sidebands, main.control, bins[observable])
     prediction, control = _predictions(main, corrections, pulls.alpha)
     closures = [Closure("the sidebands", control, main.control)]
     for name, each in validation.items():
@@ -121,6 +123,8 @@ def estimate_mixing(
         return in_order([table for table, _ in done]), sum(weight for _, weight in done)
 
     backgrounds, rates = {}, dict(prediction.total.rates)
+    if scatter := yield_scatter(sidebands, main.control, list(analysis.window), main.sums[0] / main.sums[1]):
+        rates["yield_extrapolation"] = scatter
     for name, (sample, uncertainty) in samples.backgrounds.items():
         table, subtracted = split(sample)
         backgrounds[name] = Background(table, uncertainty)

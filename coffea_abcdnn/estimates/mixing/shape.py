@@ -12,6 +12,7 @@ from coffea_abcdnn.prediction import Binning, Shape, Template, at_fixed_total
 __all__ = ["BIAS", "MixedShape"]
 
 BIAS = "mixing_bias"
+_BLOCK = 4096  # donors whose mixes are gathered at a time, to stay in the cache
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,14 @@ class MixedShape(Shape):
         recipient's other mixes. The second part sums the products of those differences over all pairs of mixes
         that share a donor. Σw² alone would be too small by a factor of up to the number of pairs.
         """
-        return _covariances(*self._grid(index), *self._by_donor, bins)
+        (cells, weights), (rows, places, bounds) = self._grid(index), self._by_donor
+        own, alone = _by_recipient(cells, weights, self.donors, bins)
+        shared = -alone
+        for first in range(0, len(bounds) - 1, _BLOCK):
+            block = bounds[first : first + _BLOCK + 1]
+            chosen, at = rows[block[0] : block[-1]], places[block[0] : block[-1]]
+            _add_by_donor(shared, cells.take(chosen, axis=0), weights.take(chosen, axis=0), at, block - block[0])
+        return own, shared
 
     def _grid(self, index: Array) -> tuple[Array, Floats]:
         """Each mix's bin and weight, as (recipients, pairs). One outside the region has no weight."""
@@ -84,41 +92,50 @@ class MixedShape(Shape):
         return own.astype(np.int32), lent.astype(np.int32)
 
     @cached_property
-    def _by_donor(self) -> tuple[Array, Array]:
-        """The slots in the order of their donors, and where each donor's begin and end."""
+    def _by_donor(self) -> tuple[Array, Array, Array]:
+        """The mixes' recipients and pairs in the order of their donors, and where each donor's begin and end."""
         donors = self.donors.ravel()
         order = np.argsort(donors)[np.count_nonzero(donors == 0) :]
-        return (order >> 1).astype(np.uint32), np.r_[0, np.flatnonzero(np.diff(donors[order])) + 1, len(order)]
+        rows, places = np.divmod(order >> 1, self.donors.shape[1])
+        bounds = np.r_[0, np.flatnonzero(np.diff(donors[order])) + 1, len(order)]
+        return rows.astype(np.uint32), places.astype(np.uint8), bounds
 
 
 @compiled
-def _covariances(cells: Array, weights: Array, slots: Array, bounds: Array, bins: int) -> tuple[Floats, Floats]:
+def _by_recipient(cells: Array, weights: Array, donors: Array, bins: int) -> tuple[Floats, Floats]:
+    """Σ s sᵀ, and the products of each mix's difference with itself, once for each of its donors."""
     recipients, pairs = cells.shape
-    own, shared = np.zeros((bins, bins)), np.zeros((bins, bins))
+    own, alone = np.zeros((bins, bins)), np.zeros((bins, bins))
     for recipient in range(recipients):
+        lenders = np.int64(donors[recipient, 0, 0] != 0) + np.int64(
+            donors[recipient, 0, 1] != 0
+        )  # alike in all its mixes
         for i in range(pairs):
             for j in range(pairs):
-                own[cells[recipient, i], cells[recipient, j]] += weights[recipient, i] * weights[recipient, j]
-    before, touched = np.zeros(bins), np.empty(bins, np.int64)
-    last_donor = np.full(bins, -1)
+                product, at = weights[recipient, i] * weights[recipient, j], (cells[recipient, i], cells[recipient, j])
+                own[at] += product
+                alone[at] += product * lenders * _contrast(i, j, pairs) * pairs / (pairs - 1)
+    return own, alone
+
+
+@compiled
+def _add_by_donor(total: Floats, cells: Array, weights: Array, places: Array, bounds: Array) -> None:
+    """Add u uᵀ, where u sums the differences of one donor's mixes: rows of these arrays, at `places` in them."""
+    bins, pairs = len(total), cells.shape[1]
+    summed, touched, last_donor = np.zeros(bins), np.empty(bins + 1, np.int64), np.full(bins, -1)
     for donor in range(len(bounds) - 1):
         count = 0
-        for slot in slots[bounds[donor] : bounds[donor + 1]]:
-            recipient, pair = divmod(np.int64(slot), pairs)
+        for row in range(bounds[donor], bounds[donor + 1]):
             for i in range(pairs):
-                difference = weights[recipient, i] * _contrast(i, pair, pairs)
-                for at in range(count):
-                    shared[cells[recipient, i], touched[at]] += difference * before[touched[at]]
-            for i in range(pairs):
-                cell = cells[recipient, i]
-                if last_donor[cell] != donor:
-                    last_donor[cell], before[cell], touched[count] = donor, 0.0, cell
-                    count += 1
-                before[cell] += weights[recipient, i] * _contrast(i, pair, pairs)
-    for i in range(bins):
-        for j in range(i + 1):
-            shared[i, j] = shared[j, i] = shared[i, j] + shared[j, i]
-    return own, shared
+                touched[count] = cell = cells[row, i]
+                count += last_donor[cell] != donor
+                last_donor[cell] = donor
+                summed[cell] += weights[row, i] * _contrast(i, places[row], pairs)
+        for i in range(count):
+            for j in range(count):
+                total[touched[i], touched[j]] += summed[touched[i]] * summed[touched[j]]
+        for i in range(count):
+            summed[touched[i]] = 0
 
 
 @compiled
