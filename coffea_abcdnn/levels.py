@@ -45,7 +45,9 @@ class Levels:
                     and (simulation is None or (cell_sizes(trial, simulation)[beside] > _LEAST_SIMULATED).all())
                 ):
                     fine = trial
-        return cls(regions, fine, {name: _means(edges, data[name]) for name, edges in fine.edges.items()})
+        return cls(
+            regions, fine, {name: _means(edges, data[name], data["weight"]) for name, edges in fine.edges.items()}
+        )
 
     @property
     def bins(self) -> list[Array]:
@@ -112,10 +114,10 @@ def _cuts(regions: Regions, table: Columns) -> list[tuple[str, float]]:
     return [(name, cut) for _, name, cut in sorted(found, key=lambda entry: entry[0])]
 
 
-def _means(edges: Sequence[float], values: Array) -> Floats:
+def _means(edges: Sequence[float], values: Array, weight: Floats) -> Floats:
     bins = _bins(edges, values)
-    counts, sums = np.bincount(bins, minlength=len(edges)), np.bincount(bins, values, len(edges))
-    return np.where(counts > 0, sums / counts.clip(min=1), bin_centres(edges) - 0.5 * _is_whole(values))
+    counts, sums = np.bincount(bins, weight, len(edges)), np.bincount(bins, weight * values, len(edges))
+    return np.where(counts > 0, sums / counts.clip(min=1e-300), bin_centres(edges) - 0.5 * _is_whole(values))
 
 
 def _parent_bins(coarse: Regions, edges: dict[str, tuple[float, ...]]) -> list[Array]:

@@ -65,7 +65,7 @@ class Model:
         result = np.full(raw.shape, np.nan, np.float32 if self.morph.moves else raw.dtype)
         factors, members = np.zeros(length(table)), (choice * len(self.morph.members)).astype(int)
         shares, points = self._shares(region), self.morph.warp.forward(raw[valid], noise)
-        for member in np.flatnonzero(np.bincount(members)):
+        for member in np.flatnonzero(np.bincount(members)).tolist():
             own = np.flatnonzero(members == member)
             origins = cells[valid[own]]
             rows, destinations, chance = assign(origins, shares, pick[own], moves=self.morph.moves)
@@ -80,7 +80,7 @@ class Model:
             return None
         if region is None and len(self.shares) == 1:
             [region] = self.shares
-        if region not in self.shares:
+        if region is None or region not in self.shares:
             raise InputError(f"Name one signal region with `region`. {suggest(region or '', self.shares)}")
         return self.shares[region]
 

@@ -33,7 +33,7 @@ class Stencil:
         """
         usable = np.isin(np.arange(regions.size), [*regions.control, cell]).reshape(regions.shape)
         at = regions.position(cell)
-        lines = [usable[(*at[:axis], slice(None), *at[axis + 1 :])] for axis in range(len(at))]
+        lines = [np.moveaxis(usable, axis, -1)[at[:axis] + at[axis + 1 :]] for axis in range(len(at))]
         near = [
             sorted(set(np.flatnonzero(line).tolist()) - {own}, key=lambda index: (abs(index - own), index))[:_NEAREST]
             for line, own in zip(lines, at, strict=True)

@@ -63,7 +63,7 @@ class Extrapolation:
 
     def _members(self, own: list[Array]) -> Array:
         """(stencil cells, fine cells): which fine cells each cell of the stencil sums."""
-        members = np.ones((1, 1))
+        members: Array = np.ones((1, 1))
         for groups in self._groups(own):
             members = np.kron(members, groups)
         return members

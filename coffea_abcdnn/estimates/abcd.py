@@ -1,7 +1,7 @@
 """`method: abcd`: the extended ABCD formula in each bin of an observable."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,10 +46,11 @@ class AbcdShape(Shape):
 
         squares = fill(weights(events) ** 2)
         values, variances = self._formula(fill(weights(events)), squares)
-        shapes = {name: self._formula(fill(each), squares)[0] - values for name, each in self.target.varied().items()}
+        varied = {name: fill(self.target.varied(name)) for name in self.target.uncertainties}
+        shapes = {name: self._formula(counts, squares)[0] - values for name, counts in varied.items()}
         # The total's error belongs to the yield.
-        variances = np.diag(at_fixed_total(np.diag(variances), values)).clip(min=0)
-        return Template(binning.edges, values, variances, shapes)
+        spread = at_fixed_total(np.diag(variances), values)
+        return Template(binning.edges, values, np.zeros(binning.size), shapes, spread=spread)
 
     def _formula(self, counts: Floats, squares: Floats) -> tuple[Floats, Floats]:
         values, variances = np.zeros((2, len(counts)))
@@ -89,11 +90,11 @@ def predict_by_bin(target: Target, regions: Regions, binnings: Mapping[str, Binn
         cells = regions.signal[name]
         powers = np.array([Stencil.of(regions, cell).powers(regions) for cell in cells])
         shares = np.bincount(levels.parents[normalisation.cells], normalisation.shares)[list(cells)]
-        parts = (target, regions, powers, shares * normalisation.total.value)
+        shape = AbcdShape(target, regions, powers, np.asarray(shares * normalisation.total.value, np.float64), {})
         donors = target.within(regions, np.flatnonzero((powers > 0).any(axis=0))).output(binnings)
-        goals = [AbcdShape(*parts, {}).template(binning).values for binning in binnings.values()]
+        goals = [shape.template(binning).values for binning in binnings.values()]
         weight = _rake(weights(donors), [binning.index(donors) for binning in binnings.values()], goals)
-        predictions[name] = Prediction(normalisation.total, AbcdShape(*parts, {**donors, WEIGHT: weight}))
+        predictions[name] = Prediction(normalisation.total, replace(shape, raked={**donors, WEIGHT: weight}))
     return predictions
 
 

@@ -76,45 +76,55 @@ def estimate_abcdnn(
         if samples.simulation is None:
             raise InputError("This `source` or `normalisation` needs a sample with `role: simulation`.")
         simulation = _simulated(samples.simulation, regions, features, "the simulation")
+    systematics = {name.removesuffix("Up").removesuffix("Down") for name in samples.shifted}
+    if missing := {name + side for name in systematics for side in ("Up", "Down")} - set(samples.shifted):
+        raise InputError(f"The shifted simulation {min(missing)!r} is missing: each shift needs both Up and Down.")
     count, rehearsal = members or _MEMBERS, held_out(regions)
-    rehearsed = min(8, -(-count // 3)) if rehearsal else 0
-    share = count / (count + rehearsed)
+    sizes = [count, *[1] * len(target.uncertainties), *([min(8, -(-count // 3))] if rehearsal else [])]
     limits = [bounds.get(name, (None, None)) for name in features]
-    training = Training(
-        count, transform, limits, (seed % 2**63, 0), device, map_members, lambda done: progress(done * share)
-    )
 
-    def fit(layout: Regions, training: Training) -> tuple[Stages, dict[str, Normalisation]]:
-        data = target.within(layout, layout.control)
-        simulated = None if simulation is None else in_cells(simulation, layout, layout.used)
-        levels = Levels.choose(layout, data.events, simulated)
-        yields = normalise(data, levels, refined=True, simulation=simulated if normalisation == "simulation" else None)
-        return Stages.fit(data, simulated, levels, features, source, training), dict(yields)
+    def fit(turn: int, data: Columns, levels: Levels, stream: int = 0) -> Stages:
+        """One of the trainings in `sizes`, each with its part of the progress bar."""
 
-    stages, yields = fit(regions, training)
-    model = stages.model(target, yields)
-    shifted = _shifted(samples.shifted, stages, model) if stages.corrects else {}
+        def report(done: float) -> None:
+            progress((sum(sizes[:turn]) + done * sizes[turn]) / sum(sizes))
+
+        training = Training(sizes[turn], transform, limits, (seed % 2**63, stream), device, map_members, report)
+        return Stages.fit(data, simulated(levels.coarse), levels, features, source, training)
+
+    def simulated(layout: Regions) -> Columns | None:
+        return None if simulation is None else in_cells(simulation, layout, layout.used)
+
+    def count_yields(data: Target, layout: Regions) -> tuple[Levels, Mapping[str, Normalisation]]:
+        levels, ratio_to = Levels.choose(layout, data.events, simulated(layout)), simulated(layout)
+        return levels, normalise(data, levels, refined=True, simulation=ratio_to if normalisation != "abcd" else None)
+
+    levels, yields = count_yields(target, regions)
+    stages = fit(0, target.events, levels)
+    model = stages.model(target.events, yields)
+    shapes = {name: stages.pool.shape(each, _ROWS) for name, each in yields.items()}
+    estimate, corrects = _with_plots(Estimate({}), stages, model, target, yields), stages.corrects
+    for turn, (nuisance, (_, size)) in enumerate(target.uncertainties.items(), 1):
+        # Subtracting less is always possible, and a large step stands clear of the retraining's noise.
+        sigmas = -min(3, 0.9 / size)
+        stages = fit(turn, {**target.events, WEIGHT: target.varied(nuisance, sigmas)}, levels)
+        for name, shape in shapes.items():
+            copy = stages.pool.counterpart(shape, yields[name], sigmas)
+            shapes[name] = replace(shape, varied={**shape.varied, nuisance: copy})
     predictions = {}
-    for name, each in yields.items():
-        pairs = {key: (tables[0][name], tables[1][name]) for key, tables in shifted.items()}
-        total = _with_shifts(each.total, pairs) if normalisation == "simulation" else each.total
-        predictions[name] = Prediction(total, stages.pool.shape(each, _ROWS, pairs))
-    estimate = _with_plots(Estimate(predictions), stages, model, target, yields)
-    del stages
+    for name, shape in shapes.items():
+        shifted = _shifted(samples.shifted, model, name) if corrects else {}
+        total = _with_shifts(yields[name].total, shifted) if normalisation != "abcd" else yields[name].total
+        predictions[name] = Prediction(total, replace(shape, shifted=shifted))
+    closures = []
     if rehearsal:
         layout, tests_yield = rehearsal
-        [(label, cells)] = layout.signal.items()
-        later = replace(
-            training,
-            members=rehearsed,
-            seed=(seed % 2**63, 1),
-            progress=lambda done: progress(share + done * (1 - share)),
-        )
-        stages, yields = fit(layout, later)
-        prediction = Prediction(yields[label].total, stages.pool.shape(yields[label], _CLOSURE_ROWS, {}))
-        closure = Closure(label, prediction, target.within(layout, cells).output(features), tests_yield)
-        estimate = replace(estimate, closures=(closure,))
-    return estimate, model
+        [(label, cells)], known = layout.signal.items(), target.within(layout, layout.control)
+        levels, yields = count_yields(known, layout)
+        shape = fit(len(sizes) - 1, known.events, levels, stream=1).pool.shape(yields[label], _CLOSURE_ROWS)
+        observed = target.within(layout, cells).output(features)
+        closures.append(Closure(label, Prediction(yields[label].total, shape), observed, tests_yield))
+    return replace(estimate, predictions=predictions, closures=tuple(closures)), model
 
 
 def _check_options(options: Mapping[str, str], members: int | None) -> None:
@@ -145,18 +155,14 @@ def _corrected(model: Model, table: Columns) -> Columns:
     return {**result, WEIGHT: result[WEIGHT] * weights(table)}
 
 
-def _shifted(tables: Mapping[str, Columns], stages: Stages, model: Model) -> dict[str, list[dict[str, Columns]]]:
-    """For each systematic, the corrected up and down samples by signal region. A lone shift is mirrored."""
-    regions = model.regions
+def _shifted(tables: Mapping[str, Columns], model: Model, region: str) -> dict[str, tuple[Columns, Columns]]:
+    """Each systematic's up and down simulation in the signal region, corrected."""
 
-    def by_region(name: str) -> dict[str, Columns]:
-        table = _simulated(tables[name], regions, model.features, name) if name in tables else stages.inputs
-        return {key: _corrected(model, in_cells(table, regions, cells)) for key, cells in regions.signal.items()}
+    def corrected(name: str) -> Columns:
+        table = in_cells(tables[name], model.regions, model.regions.signal[region])
+        return _corrected(model, needed_columns(table, model.inputs, name))
 
-    pairs = {}
-    for name in dict.fromkeys(key.removesuffix("Up").removesuffix("Down") for key in tables):
-        pairs[name] = [by_region(name + side) for side in ("Up", "Down")]
-    return pairs
+    return {name[:-2]: (corrected(name), corrected(f"{name[:-2]}Down")) for name in tables if name.endswith("Up")}
 
 
 def _with_shifts(total: Yield, shifted: Mapping[str, tuple[Columns, Columns]]) -> Yield:

@@ -1,7 +1,7 @@
 """ABCDnn's prediction as events: each member's, and those of its varied copies."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import sparse
@@ -43,7 +43,7 @@ class Copies:
 class EnsembleShape(Shape):
     """`table` holds equally many rows for each of `members`, in turn, and `sources` numbers their source events.
 
-    `varied` has one copy for each background's normalisation. `shifted` maps a name to the tables of
+    `varied` has a retrained copy for each background's normalisation. `shifted` maps a name to the tables of
     the up and down simulation, each through the correction alone.
     """
 
@@ -53,8 +53,8 @@ class EnsembleShape(Shape):
     moves: bool
     statistical: Copies
     extrapolation: Copies
-    varied: Mapping[str, Copies]
-    shifted: Mapping[str, tuple[Columns, Columns]]
+    varied: Mapping[str, Copies] = field(default_factory=dict)
+    shifted: Mapping[str, tuple[Columns, Columns]] = field(default_factory=dict)
 
     def events(self) -> Columns:
         if self.moves:
@@ -88,10 +88,11 @@ class EnsembleShape(Shape):
         return Template(binning.edges, values, variances, shapes, spread=spread, members=len(replicas))
 
 
-def _covariance(rows: Floats) -> Floats:
+def _covariance(rows: Array) -> Floats:
     return np.atleast_2d(np.cov(rows, rowvar=False))
 
 
 def _half_difference(binning: Binning, up: Columns, down: Columns) -> Floats:
     """Of the two histograms, each at unit area."""
-    return (binning.fill(up).values / weights(up).sum() - binning.fill(down).values / weights(down).sum()) / 2
+    upper, lower = binning.fill(up), binning.fill(down)
+    return (upper.values / upper.total - lower.values / lower.total) / 2

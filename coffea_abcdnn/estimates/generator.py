@@ -1,6 +1,6 @@
 """Make predicted events from trained flows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +8,15 @@ import numpy as np
 from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, Floats, concatenate, length, take
 from coffea_abcdnn.estimates.ensemble import Copies, EnsembleShape
 from coffea_abcdnn.estimates.normalisation import Normalisation
-from coffea_abcdnn.flow.morph import REPLICAS, Trained
-from coffea_abcdnn.flow.train import Events
+from coffea_abcdnn.flow.events import Events
+from coffea_abcdnn.flow.morph import REPLICAS, Morph, Trained
 from coffea_abcdnn.model import assign
 
 __all__ = ["Generator"]
 
 _GOLDEN = (5**0.5 - 1) / 2
 _COPY_SHARE = 25  # nominal rows for each row of one copy
+_LEAST_ROWS = 10_000
 _DISPLACEMENT, _MOST_GAIN = 0.12, 5.0  # copies are amplified to about this many standard deviations
 
 
@@ -27,13 +28,13 @@ class _Draw:
     rows: Array
     changes: Sequence[Array | float]
     shares: Floats
-    variation: int = 0
+    morphs: Sequence[Morph] = ()  # in place of the stages' own
 
 
 class Generator:
     """Sends `source` through `stages`: the first moves it between cells, and any other corrects it there.
 
-    `table` has the source's raw columns. `variations` names the rows of its weights after the nominal.
+    `table` has the source's raw columns.
     """
 
     def __init__(
@@ -42,11 +43,10 @@ class Generator:
         source: Events,
         table: Columns,
         features: Sequence[str],
-        variations: Sequence[str],
         seed: Sequence[int],
     ) -> None:
         self._stages, self._source, self._table = stages, source, table
-        self._features, self._variations = features, variations
+        self._features = features
         self._generator = np.random.default_rng(seed)
         self._noise, self._pick = self._generator.random((2, len(source.cells)))
         self._points = stages[0].morph.warp.forward(source.points, self._noise)
@@ -60,16 +60,10 @@ class Generator:
         morphed = concatenate(images)
         return take(self._table, np.concatenate(parts)), {**morphed, WEIGHT: morphed[WEIGHT] / len(parts)}
 
-    def shape(
-        self, normalisation: Normalisation, rows: int, shifted: Mapping[str, tuple[Columns, Columns]]
-    ) -> EnsembleShape:
-        """About `rows` nominal rows at the most, and the copies for their uncertainties."""
-
-        def spread_out(values: Floats) -> Floats:
-            return np.bincount(normalisation.cells, values, len(self._stages[0].morph.design)).astype(np.float64)
-
-        shares, size = spread_out(normalisation.shares), len(self._pick)
-        each = min(size, max(rows // self._members, rows // _COPY_SHARE))
+    def shape(self, normalisation: Normalisation, rows: int) -> EnsembleShape:
+        """About `rows` nominal rows, and the copies for their statistical and extrapolation uncertainties."""
+        shares, size = self._by_cell(normalisation, normalisation.shares), len(self._pick)
+        each = min(size, max(rows // self._members, _LEAST_ROWS))
         windows = [(np.arange(each) + member * each) % size for member in range(self._members)]
         table = concatenate(self._run(_Draw(m, own, self._unchanged, shares), shares) for m, own in enumerate(windows))
         sources = np.concatenate(windows).astype(np.int32)
@@ -83,25 +77,30 @@ class Generator:
                 own, member = divmod(number, self._members)
                 first = own * short % (each - short + 1)
                 changes = [gain * getattr(stage.fits[member], kind)[own] for stage in self._stages]
-                tilted = shares * np.exp(gain * spread_out(tilts[number] / normalisation.shares))
-                return _Draw(member, windows[member][first : first + count], changes, tilted), member * each + first
+                tilted = shares + gain * self._by_cell(normalisation, tilts[number])
+                morphs = [
+                    stage.morph.redrawn(self._generator, gain * (kind == "statistical")) for stage in self._stages
+                ]
+                chosen = windows[member][first : first + count]
+                return _Draw(member, chosen, changes, tilted, morphs=morphs), member * each + first
 
             gain = self._gain(draw(0, 1, 2000)[0], shares)
             draws, starts = zip(*(draw(number, gain, short) for number in range(len(tilts))), strict=True)
             return Copies(concatenate(self._run(each, shares) for each in draws), np.array(starts), gain)
 
-        def varied(number: int) -> Copies:
-            changes = [0.0] * (len(self._stages) - 1) + [self._stages[-1].fits[0].varied[number:][:1].sum(axis=0)]
-            variation = (number + 1) * (len(self._source.weights) > 1)
-            return Copies(self._run(_Draw(0, windows[0], changes, shares, variation), shares), np.zeros(1, int), 1.0)
-
         noise = self._generator.normal(size=(REPLICAS[0], len(normalisation.statistical)))
         statistical = copies("statistical", noise @ normalisation.statistical)
         extrapolation = copies("prior", np.outer(np.resize([1, -1], REPLICAS[1]), normalisation.extrapolation))
-        backgrounds = {name: varied(number) for number, name in enumerate(self._variations)}
-        return EnsembleShape(
-            table, sources, self._members, self._moves, statistical, extrapolation, backgrounds, shifted
-        )
+        return EnsembleShape(table, sources, self._members, self._moves, statistical, extrapolation)
+
+    def counterpart(self, shape: EnsembleShape, normalisation: Normalisation, gain: float) -> Copies:
+        """The first member's rows of `shape`, from this generator's retraining with the same seed."""
+        shares = self._by_cell(normalisation, normalisation.shares)
+        rows = shape.sources[: len(shape.sources) // shape.members]
+        return Copies(self._run(_Draw(0, rows, self._unchanged, shares), shares), np.zeros(1, int), gain)
+
+    def _by_cell(self, normalisation: Normalisation, values: Floats) -> Floats:
+        return np.bincount(normalisation.cells, values, len(self._stages[0].morph.design)).astype(np.float64)
 
     def _gain(self, pilot: _Draw, shares: Floats) -> float:
         if not self._moves:
@@ -116,19 +115,19 @@ class Generator:
         """Warped images and flow weights, for pairs of a position in `draw.rows` and a cell."""
         origins, pick = self._source.cells[draw.rows], (self._pick[draw.rows] + draw.member * _GOLDEN) % 1
         pairs, cells, _ = assign(origins, nominal, pick, moves=self._moves)
-        rows, first = draw.rows[pairs], self._stages[0].morph
+        rows, (first, *others) = draw.rows[pairs], draw.morphs or [stage.morph for stage in self._stages]
         points, factors = first.run(draw.member, self._points[rows], origins[pairs], cells, draw.changes[0])
-        for stage, change in zip(self._stages[1:], draw.changes[1:], strict=True):
+        for morph, change in zip(others, draw.changes[1:], strict=True):
             raw = first.warp.inverse(points) if self._moves else self._source.points[rows]
-            warped = stage.morph.warp.forward(raw, self._noise[rows])
-            points, correction = stage.morph.run(draw.member, warped, cells, cells, change)
+            warped = morph.warp.forward(raw, self._noise[rows])
+            points, correction = morph.run(draw.member, warped, cells, cells, change)
             factors = factors * correction
         return points, factors, pairs, cells
 
     def _run(self, draw: _Draw, nominal: Floats) -> Columns:
         """A row for each of `draw.rows`. Cells are drawn by the `nominal` shares, so that copies match row for row."""
         points, factors, pairs, cells = self._morph(draw, nominal)
-        weight = factors * self._source.weights[draw.variation, draw.rows[pairs]]
+        weight = factors * self._source.weights[draw.rows[pairs]]
         sums = np.bincount(cells, weight, len(nominal))
         weight *= np.divide(draw.shares, sums, out=np.zeros(len(sums)), where=sums > 0)[cells]
         if self._moves:

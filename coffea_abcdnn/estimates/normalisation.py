@@ -44,10 +44,11 @@ def normalise(
 
     The published formula takes an open bin as one step from its neighbour. The alternative follows the
     trend to each of its true values, with no sign of levelling off. `refined` takes their geometric
-    mean. The distance to the farther one, less its statistical part, is `yield_extrapolation`.
+    mean. `yield_extrapolation` is the RMS error if the truth lies anywhere between the two: the distance
+    to the farther one, less its statistical part, over √3.
     """
     counts, errors = _counts(levels, target.events)
-    varied = {name: cell_sums(levels, target.events, weight) for name, weight in target.varied().items()}
+    varied = {name: cell_sums(levels, target.events, target.varied(name)) for name in target.uncertainties}
     trials = np.vstack([counts, *varied.values(), *(counts + _STEP * np.diag(errors)[errors > 0])])
     simulated: list[Floats | None] = [None]
     if simulation is not None:
@@ -87,11 +88,13 @@ def _summarise(predicted: Floats, cells: Array, nuisances: list[str]) -> Normali
     slopes = (logs[:, noisy] - logs[:, :1]) / _STEP
     farther = 1 + int(np.argmax(abs(logs[1:, 0] - logs[0, 0])))
     gap = logs[farther, 0] - logs[0, 0]
-    excess = np.sqrt(max(0.0, gap**2 - np.square(slopes[farther] - slopes[0]).sum()))
+    excess = np.sqrt(max(0.0, gap**2 - np.square(slopes[farther] - slopes[0]).sum()) / 3)
     rates = {"yield_stat": float(np.linalg.norm(slopes[0]))}
     if excess > 1e-9:
         rates["yield_extrapolation"] = float(excess)
     rates |= {name: float(totals[0, row] / totals[0, 0] - 1) for row, name in enumerate(nuisances, 1)}
     nominal = shares[0, 0]
     statistical = (shares[0, noisy] - nominal) / _STEP
-    return Normalisation(Yield(float(totals[0, 0]), rates), cells, nominal, statistical, shares[farther, 0] - nominal)
+    return Normalisation(
+        Yield(float(totals[0, 0]), rates), cells, nominal, statistical, (shares[farther, 0] - nominal) / np.sqrt(3)
+    )

@@ -1,6 +1,6 @@
 """The flows that each kind of source needs, trained for one layout."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,18 +9,18 @@ from coffea_abcdnn.columns import Array, Columns, Floats, length, scaled, take, 
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.estimates.generator import Generator
 from coffea_abcdnn.estimates.normalisation import Normalisation, cell_sums
-from coffea_abcdnn.estimates.target import Target, in_cells
+from coffea_abcdnn.estimates.target import in_cells
 from coffea_abcdnn.flow.design import Design
+from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.morph import MOST_SOURCE_EVENTS, Trained, Training, fit_morph
-from coffea_abcdnn.flow.train import Events
 from coffea_abcdnn.levels import Levels, cell_sizes
 from coffea_abcdnn.model import Model
 
 __all__ = ["LEAST_EVENTS", "Stages"]
 
 LEAST_EVENTS = 50  # effective events that a region needs for its shape to be learned
-_CORRECTION_SLOPES = 0.15  # a correction of simulation is expected to be much the same in all regions
-_SCALE_EVENTS = 30_000
+_CORRECTION_SLOPES = 0.1  # a correction of simulation is expected to be much the same in all regions
+_SCALE_EVENTS = 100_000  # over the ensemble, to normalise each cell's weights
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Stages:
     @classmethod
     def fit(
         cls,
-        target: Target,
+        data: Columns,
         simulation: Columns | None,
         levels: Levels,
         features: Sequence[str],
@@ -47,24 +47,19 @@ class Stages:
         """`source` is "data" (Eq. 9), "transfer" (Eq. 9 learned on simulation) or "simulation" (Eq. 10)."""
         fine, generator = levels.fine, np.random.default_rng(training.seed)
         signal = [cell for cells in fine.signal.values() for cell in cells]
-        target = target.rows(generator.permutation(length(target.events)))
+        data = take(data, generator.permutation(length(data)))
         first, scales = slice(MOST_SOURCE_EVENTS), np.ones(fine.size)
 
-        def events(table: Columns, varied: Sequence[Floats] = ()) -> Events:
+        def events(table: Columns) -> Events:
             points = np.stack([table[name] for name in features], axis=1)
-            return Events(points, np.array([weights(table), *varied], np.float32), fine.cells(table))
+            return Events(points, weights(table).astype(np.float32), fine.cells(table))
 
         def design(table: Columns, slopes: float = 1, free: Sequence[int] = ()) -> Design:
             return Design.build(levels.steps(), cell_sizes(fine, table), slopes=slopes, free=free)
 
-        def data(rows: slice = slice(None), factors: Floats = scales) -> Events:
-            part = target.rows(rows)
-            factor = factors[fine.cells(part.events)]
-            return events(scaled(part.events, factor), [each * factor for each in part.varied().values()])
-
         if source == "data" or simulation is None:
-            pool, table, inputs = data(first), target.rows(first).events, target.events
-            trained = [fit_morph(pool, data(), design(target.events), signal, training, pooled=True)]
+            table, inputs = take(data, first), data
+            trained = [fit_morph(events(table), events(data), design(data), signal, training, pooled=True)]
         else:
             simulation = take(simulation, generator.permutation(length(simulation)))
             learnable = np.flatnonzero(cell_sizes(fine, simulation) >= LEAST_EVENTS)
@@ -74,36 +69,35 @@ class Stages:
             trained = [fit_morph(pool, goal, design(simulation, free=signal), signal, own, pooled=True)]
             if source == "transfer":
                 # The map was learned for the simulation's mixture of regions.
-                sums = cell_sums(levels, target.events)
+                sums = cell_sums(levels, data)
                 scales = np.divide(cell_sums(levels, table), sums, out=np.zeros(fine.size), where=sums > 0)
-                pool, table, inputs = data(first, scales), target.rows(first).events, target.events
+                table, inputs = take(scaled(data, scales[fine.cells(data)]), first), data
             else:
-                inputs, varied = simulation, len(target.uncertainties)
-                capped = take(simulation, _first_of_each(fine.cells(simulation), MOST_SOURCE_EVENTS // 2))
-                start, terms = events(capped, [weights(capped)] * varied), design(target.events, _CORRECTION_SLOPES)
-                trained.append(fit_morph(start, data(), terms, signal, _part(training, 1, 2), pooled=False))
+                inputs, terms = simulation, design(data, _CORRECTION_SLOPES)
+                start = events(take(simulation, _first_of_each(fine.cells(simulation), MOST_SOURCE_EVENTS // 2)))
+                trained.append(fit_morph(start, events(data), terms, signal, _part(training, 1, 2), pooled=False))
         if not all(np.isfinite(fit.losses).all() for stage in trained for fit in stage.fits):
             raise InputError("Training failed: a region's weights nearly cancel, or a few events carry all of them.")
-        pooled = Generator(trained, pool, table, features, list(target.uncertainties), (*training.seed, 0, 0))
+        pooled = Generator(trained, events(table), table, features, (*training.seed, 0, 0))
         return cls(levels, tuple(features), tuple(trained), pooled, inputs, scales)
 
     @property
     def corrects(self) -> bool:
         return len(self.trained) > 1
 
-    def model(self, target: Target, normalisations: dict[str, Normalisation]) -> Model:
+    def model(self, data: Columns, normalisations: Mapping[str, Normalisation]) -> Model:
         """Its weights take `inputs` to the predicted yield, and corrected simulation to the data's."""
         fine, morph = self.levels.fine, self.trained[-1].morph
-        totals = cell_sums(self.levels, target.events)
+        totals = cell_sums(self.levels, data)
         shares = {name: np.zeros(fine.size) for name in normalisations}
         for name, each in normalisations.items():
             shares[name][each.cells], totals[each.cells] = each.shares, each.shares * each.total.value
         origins, generator = fine.cells(self.inputs), np.random.default_rng(0)
         weight = weights(self.inputs) * self.source_scales[origins]
         scales = np.zeros((len(morph.members), fine.size))
-        for cell in fine.used if self.corrects else np.flatnonzero(sum(shares.values())):
+        for cell in fine.used if self.corrects else np.flatnonzero(sum(shares.values())).tolist():
             rows = np.flatnonzero(origins == cell) if self.corrects else np.arange(len(origins))
-            total, rows = weight[rows].sum(), rows[:_SCALE_EVENTS]
+            total, rows = weight[rows].sum(), rows[: max(2000, _SCALE_EVENTS // len(morph.members))]
             if total > 0:
                 raw = np.stack([self.inputs[name][rows] for name in self.features], axis=1)
                 points = morph.warp.forward(raw, generator.random(len(rows)))

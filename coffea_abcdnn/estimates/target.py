@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, Floats, column, concatenate, length, take, weights
+from coffea_abcdnn.columns import IDENTITY, WEIGHT, Columns, Floats, column, concatenate, length, take, weights
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.levels import cell_sizes
 from coffea_abcdnn.prediction import Samples
@@ -23,7 +23,7 @@ def needed_columns(table: Columns, names: Iterable[str], sample: str) -> Columns
         if bad := len(values) - int(np.isfinite(values).sum()):
             raise InputError(f"Column {name!r} of {sample} is NaN or infinite for {bad} events.")
     count = length(kept)
-    numbered = dict(
+    numbered: Columns = dict(
         zip(IDENTITY, (np.zeros(count, np.uint32), np.zeros(count, np.uint32), np.arange(count)), strict=True)
     )
     return kept | {name: table.get(name, default) for name, default in numbered.items()}
@@ -77,13 +77,10 @@ class Target:
     def within(self, regions: Regions, cells: Iterable[int]) -> "Target":
         return Target(in_cells(self.events, regions, cells), self.uncertainties)
 
-    def rows(self, rows: Array | slice) -> "Target":
-        return Target(take(self.events, rows), self.uncertainties)
-
-    def varied(self) -> dict[str, Floats]:
-        """The weights with each background's normalisation at +1σ."""
-        weight, origin = weights(self.events), self.events[_ORIGIN]
-        return {name: weight * (1 + size * (origin == number)) for name, (number, size) in self.uncertainties.items()}
+    def varied(self, name: str, sigmas: float = 1) -> Floats:
+        """The weights with one background's normalisation moved."""
+        number, size = self.uncertainties[name]
+        return weights(self.events) * np.where(self.events[_ORIGIN] == number, 1 + sigmas * size, 1)
 
     def output(self, features: Iterable[str]) -> Columns:
         return {name: self.events[name] for name in (*features, *IDENTITY, WEIGHT)}

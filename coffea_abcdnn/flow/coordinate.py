@@ -10,7 +10,7 @@ from coffea_abcdnn.columns import Array, Floats
 __all__ = ["Coordinate", "spikes"]
 
 _SPIKE = 0.005  # the share of events that one value must hold to be more than rounding
-_KNOTS = 61
+_KNOTS, _FEW_VALUES = 61, 200
 _FAR = 1e3
 
 
@@ -77,6 +77,13 @@ class Coordinate:
                 smooth = self.high - np.exp(-smooth.clip(min=-50))
         return np.asarray(smooth, np.float64)
 
+    def spike_ends(self) -> Floats:
+        """(spikes, 2): the stretch that each spike is spread over."""
+        given, images = self.knots
+        first, last = (np.searchsorted(given, np.unique(given), side) for side in ("left", "right"))
+        ends = np.column_stack([images[first], images[last - 1]])
+        return ends[np.diff(_normal_fraction(ends))[:, 0] >= _SPIKE]
+
     def _analytic(self, values: Floats) -> Floats:
         # Shifted simulation may lie beyond a pole; it is held just inside.
         terms = [
@@ -90,13 +97,17 @@ class Coordinate:
         ordered, count = np.sort(self._analytic(values)), len(values)
         reach = float(_normal_quantile(np.array(1 - min(0.1, 20 / count))))
         ranks = (_normal_fraction(np.linspace(-reach, reach, _KNOTS)) * count).astype(int)
-        ends = np.array([np.searchsorted(ordered, spikes(ordered), side) for side in ("left", "right")]).ravel()
-        ranks = np.unique(np.r_[ranks, ends - 1, ends].clip(0, count - 1))
-        # Neighbours across a spike's end share one image, so that nothing lands in the void between them.
-        fractions = np.where(
-            np.isin(ranks, ends), ranks + 1e-6, np.where(np.isin(ranks + 1, ends), ranks + 1, ranks + 0.5)
-        )
-        given, images = ordered[ranks], _normal_quantile(fractions.clip(0.5, count - 0.5) / count)
+        distinct = np.unique(ordered)
+        spiked = np.isin(distinct, spikes(ordered))
+        # Values beside a spike, and the rare values of a small integer, get a stretch of their own too.
+        kept = np.convolve(spiked, [1, 1, 1])[1:-1] > 0 if len(distinct) > _FEW_VALUES else slice(None)
+        ends = np.array([np.searchsorted(ordered, distinct[kept], side) for side in ("left", "right")]).ravel()
+        ranks = np.setdiff1d(ranks.clip(max=count - 1), np.r_[ends - 1, ends])
+        starts, stops = ends.reshape(2, -1)
+        # A stretch starts where the last one stops, so that nothing lands in the void between two values.
+        fractions = np.r_[ranks + 0.5, starts + 1e-6, stops].clip(0.25, count - 0.25) / count
+        order = np.argsort(fractions, kind="stable")
+        given, images = ordered[np.r_[ranks, starts, stops - 1]][order], _normal_quantile(fractions[order])
         inner = np.interp([images[0] + 0.5, images[-1] - 0.5], images, given)
         slopes = 2 * (given[[0, -1]] - inner) * ~np.isin(given[[0, -1]], spikes(ordered))
         outer = given[[0, -1]] + _FAR * slopes

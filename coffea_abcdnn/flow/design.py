@@ -15,7 +15,7 @@ from coffea_abcdnn.columns import Array, Floats
 __all__ = ["Design"]
 
 _MOST_BENDS = 4
-_BEND, _INTERACTION, _FREE_INTERACTION = 0.3, 0.05, 0.15  # prior sizes, against a control's own slope
+_BEND, _INTERACTION, _DEPARTURE = 0.3, 0.05, 0.02  # prior sizes, against a control's own slope
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,12 @@ class Design:
                 sizes.append(slopes * _BEND)
         ties = {}
         for first, second in itertools.combinations(lines, 2):
-            if not free:
-                ties[len(blocks)] = (first, second)
+            ties[len(blocks)] = (first, second)
             blocks.append(lines[first] * lines[second])
-            sizes.append(slopes * (_FREE_INTERACTION if free else _INTERACTION))
+            sizes.append(slopes * _INTERACTION)
         if free:
             blocks.append(np.isin(np.arange(len(counts)), free)[:, None].astype(float))
-            sizes.append(_FREE_INTERACTION)
+            sizes.append(_DEPARTURE)
         families = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
         return cls(np.hstack(blocks), families, np.array(sizes), ties)
 

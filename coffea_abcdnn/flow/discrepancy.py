@@ -5,6 +5,7 @@ costs the same for any amount of data. Embeddings are whitened by their statisti
 MMD is then a χ², in which tails count as they should and against which a prior has a meaning.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,8 +35,12 @@ def chunks(start: int, count: int, size: int, device: torch.device, rows: int = 
         yield from (slice(at, min(at + step, last)) for at in range(first, last, step))
 
 
+def _add(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(map(torch.add, first, second))
+
+
 class Source(NamedTuple):
-    """Source events in random order. `weights` is (variations, events), with the nominal first."""
+    """Source events in random order."""
 
     inputs: Inputs
     weights: Tensor
@@ -49,19 +54,19 @@ class Discrepancy:
         self, network: Network, source: Source, start: int, frequencies: Tensor, target: tuple[Tensor, Array, Array]
     ) -> None:
         self._network, self._source, self._start, self._frequencies = network, source, start, frequencies
-        self._size, self._device = source.weights.shape[1], frequencies.device
+        self._size, self._device = len(source.weights), frequencies.device
         target_frequencies, points, weights = target
-        self.events = effective_size(weights[0])
-        shares = weights / weights.sum(axis=1, keepdims=True, dtype=np.float64)
+        self.events = effective_size(weights)
+        shares = weights / weights.sum(dtype=np.float64)
         self._embedding = sum(
-            (self._waves(target_frequencies, points[rows]) @ self._tensor(shares[:, rows].T)).double()
+            (self._waves(target_frequencies, points[rows]) @ self._tensor(shares[rows, None])).double()
             for rows in chunks(0, len(points), len(points), self._device)
         )
-        positive, negative = shares[0][shares[0] > 0], np.flatnonzero(shares[0] < 0)
+        positive, negative = shares[shares > 0], np.flatnonzero(shares < 0)
         self._unit = float(positive @ positive / positive.sum())
         # A subtracted event adds noise twice: its own, and that of the data which it cancels.
-        extra = shares[0][negative] * (shares[0][negative] - self._unit)
-        kept = slice(0, 8192)
+        extra = shares[negative] * (shares[negative] - self._unit)
+        kept = slice(0, 4096)
         self._subtracted = (
             self._waves(target_frequencies, points[negative[kept]]),
             self._tensor(extra[kept] * (extra.sum() / extra[kept].sum() if len(extra) else 1)),
@@ -70,60 +75,64 @@ class Discrepancy:
     def linearise(self, parameters: Tensor, tangent_events: int, residual_events: int) -> None:
         """Set the whitening, and the `jacobian` (members, n, parameters) of the whitened embedding."""
         self._used = min(self._size, residual_events)
-        parts = []
         # These events follow those of the residual, so that their noises are independent where there are enough.
-        for rows in chunks((self._start + self._used) % self._size, tangent_events, self._size, self._device):
-            parts.append(self._moments(parameters, rows))
-        total, mean, second, by_flow, by_weight, waves = (
-            sum(each[1:], each[0]).double() for each in zip(*parts, strict=True)
-        )
-        mean = mean / total
-        covariance = second / total - mean @ mean.mT
+        rows = chunks((self._start + self._used) % self._size, tangent_events, self._size, self._device)
+        sums = functools.reduce(_add, (self._moments(parameters, each) for each in rows))
+        total, first, by_flow, by_weight, waves, unsigned_total, unsigned_first, second = (s.double() for s in sums)
+        mean, unsigned_mean = first / total, unsigned_first / unsigned_total
         by_flow = -by_flow * self._frequencies[:, :, self._network.feature]
         jacobian = torch.cat([by_flow, by_weight - mean @ waves.mT], 2) / total
+
+        # Unsigned weights keep the covariance positive. The ridge mutes directions that too few events populate.
         source_events = self._source.efficiency * self._used
-        identity = torch.eye(covariance.shape[1], device=self._device)
-        # Negative source weights can leave the covariance indefinite by their noise.
-        variances, axes = torch.linalg.eigh(covariance)
-        ridge = _RIDGE + 3 / min(self.events, source_events)
-        self.freedom = (variances.clamp(min=0) / (variances.clamp(min=0) + ridge)).sum(1)
-        covariance = axes * variances.abs()[:, None] @ axes.mT + ridge * identity
-        subtracted, extra = self._subtracted[0] - mean.float(), self._subtracted[1]
-        noise = self._unit * covariance + (subtracted * extra @ subtracted.mT).double()
-        self._noise = torch.linalg.cholesky(
-            noise * (1 + self.events / source_events) + 1e-6 * float(extra.sum()) * identity
-        )
-        self.jacobian = torch.linalg.solve_triangular(self._noise, jacobian, upper=False)
+        ridge, size = _RIDGE + 3 / min(self.events, source_events), mean.shape[1]
+        covariance = second / unsigned_total - unsigned_mean @ unsigned_mean.mT
+        covariance.diagonal(dim1=1, dim2=2).add_(ridge)
+        self.freedom: Tensor = size - ridge * torch.linalg.inv(covariance).diagonal(dim1=1, dim2=2).sum(1)
+        subtracted, extra = (self._subtracted[0] - mean.float()).double(), self._subtracted[1]
+        noise = self._unit * covariance + subtracted * extra @ subtracted.mT
+        self._noise = torch.linalg.cholesky(noise * (1 + self.events / source_events))
+        self.jacobian = self._whitened(jacobian)
+
+    def lasting_noise(self) -> float:
+        """The share of the noise that reaches a prediction made from this same source, whose own noise cancels."""
+        source_events = self._source.efficiency * np.array([self._used, self._size])
+        return float(np.sqrt(1 - self.events / source_events[1] / (1 + self.events / source_events[0])))
 
     def widen(self, factor: Tensor) -> None:
         """Scale each member's noise."""
         self._noise, self.jacobian = self._noise * factor[:, None, None], self.jacobian / factor[:, None, None]
 
     def residuals(self, parameters: Tensor) -> Tensor:
-        """Whitened target less flow, as (members, n, variations)."""
+        """Whitened target less flow, as (members, n, 1)."""
         total, embedding = torch.zeros((2, 1), dtype=torch.float64, device=self._device)
         for rows in chunks(self._start, self._used, self._size, self._device):
             morphed, log_weights = self._network(parameters, self._source.inputs.rows(rows))
-            weights = log_weights.exp()[:, None] * self._source.weights[:, rows]
+            weights = log_weights.exp()[:, None] * self._source.weights[rows]
             embedding = embedding + self._phases(self._frequencies, morphed).cos_() @ weights.mT
             total = total + weights.sum(2)[:, None]
-        return torch.linalg.solve_triangular(self._noise, self._embedding - embedding / total, upper=False)
+        return self._whitened(self._embedding - embedding / total)
 
     def _moments(self, parameters: Tensor, rows: slice) -> tuple[Tensor, ...]:
         inputs = self._source.inputs.rows(rows)
         morphed, log_weights, tangents = self._network.with_tangents(parameters, inputs)
-        weights = log_weights.exp()[:, None] * self._source.weights[0, rows]
+        weights = log_weights.exp()[:, None] * self._source.weights[rows]
         phases = self._phases(self._frequencies, morphed)
         waves = phases.cos()
-        weighted = waves * weights
         return (
             weights.sum(2, keepdim=True),
-            weighted.sum(2, keepdim=True),
-            weighted @ waves.mT,
+            waves @ weights.mT,
             phases.sin_() @ tangents.mul_(weights).mT,
-            weighted @ inputs.waves.mT,
+            waves @ (inputs.waves * weights).mT,
             inputs.waves @ weights.mT,
+            weights.abs().sum(2, keepdim=True),
+            waves @ weights.abs().mT,
+            (waves * weights.abs()) @ waves.mT,
         )
+
+    def _whitened(self, columns: Tensor) -> Tensor:
+        whitened: Tensor = torch.linalg.solve_triangular(self._noise, columns, upper=False)
+        return whitened
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.as_tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self._device)

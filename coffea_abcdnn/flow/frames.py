@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.flow.events import Events
 
 __all__ = ["Frames", "Moments"]
 
@@ -19,7 +20,8 @@ class Moments:
     within: Floats
 
     @classmethod
-    def of(cls, points: Array, weights: Floats, cells: Array, size: int) -> "Moments":
+    def of(cls, events: Events, size: int) -> "Moments":
+        points, weights, cells = events.points, events.weights.astype(np.float64), events.cells
         features = points.shape[1]
         sums, squares = np.bincount(cells, weights, size), np.bincount(cells, weights**2, size)
         means, covariances = np.zeros((size, features)), np.zeros((size, features, features))
@@ -69,7 +71,7 @@ class Frames:
         """(events, features), from (features, events)."""
         return np.asarray((np.linalg.inv(self.shared).T @ morphed).T + self.centre, np.float64)
 
-    def seen(self, moments: Moments) -> tuple[Floats, Floats]:
+    def seen(self, moments: Moments) -> tuple[Array, Array]:
         """Each cell's mean and Cholesky factor, in the flow's coordinates."""
         factors = np.linalg.cholesky(self.shared.T @ moments.covariances @ self.shared)
         return (moments.means - self.centre) @ self.shared, factors

@@ -1,7 +1,7 @@
 """A trained ensemble, and how to make one from raw events."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +11,12 @@ import torch
 from coffea_abcdnn.columns import Array, Floats
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.flow.design import Design
+from coffea_abcdnn.flow.detail import Detail, fit_details
 from coffea_abcdnn.flow.discrepancy import chunks
-from coffea_abcdnn.flow.frames import whitening
+from coffea_abcdnn.flow.events import Events
+from coffea_abcdnn.flow.frames import Moments, whitening
 from coffea_abcdnn.flow.network import Network
-from coffea_abcdnn.flow.train import Events, Fitted, Member, Problem, train
+from coffea_abcdnn.flow.train import Fitted, Member, Problem, train
 from coffea_abcdnn.flow.warp import Bounds, Warp
 
 __all__ = ["MapLike", "Morph", "Trained", "Training", "choose_device", "fit_morph"]
@@ -36,6 +38,7 @@ class Morph:
     design: Floats
     members: tuple[Member, ...]
     moves: bool
+    details: tuple[Detail, ...] = ()
 
     def run(
         self, member: int, points: Array, origins: Array, destinations: Array, change: Array | float = 0.0
@@ -55,7 +58,14 @@ class Morph:
                     rows = chosen[piece]
                     moved, logs = network(parameters, network.inputs(torch.as_tensor(entered.take(rows, 1))[None]))
                     morphed[:, rows], log_weights[rows] = moved[0].numpy(), logs[0].numpy()
-        return own.frames.leave(morphed), np.exp(log_weights.astype(np.float64))
+        images, factors = own.frames.leave(morphed), np.exp(log_weights.astype(np.float64))
+        for detail in self.details:
+            factors *= detail.factors(images, destinations)
+        return images, factors
+
+    def redrawn(self, generator: np.random.Generator, gain: float) -> "Morph":
+        """With its details moved within `gain` times their errors."""
+        return replace(self, details=tuple(detail.redrawn(generator, gain) for detail in self.details))
 
     def weights(self, member: int, points: Array, origins: Array, destination: int) -> Floats:
         return self.run(member, points, origins, np.full(len(origins), destination))[1]
@@ -117,8 +127,24 @@ def fit_morph(
         for batch in np.array_split(np.array(seeds), -(-len(seeds) // size)):
             start, share = len(fits) / len(seeds), len(batch) / len(seeds)
             fits += train(problem, batch.tolist(), device, partial(_report, training.progress, start, share))
-    members = tuple(fit.member for fit in fits)
-    return Trained(Morph(warp, design.rows, members, training.transform != "reweight"), fits)
+    morph = Morph(warp, design.rows, tuple(fit.member for fit in fits), training.transform != "reweight")
+    if training.transform != "morph":
+        morph = replace(morph, details=fit_details(target, _modelled(morph, problem), warp.coordinates, design))
+    return Trained(morph, fits)
+
+
+def _modelled(morph: Morph, problem: Problem) -> Events:
+    """The ensemble's events in each cell of the target."""
+    parts, source, counts = [], problem.source, np.bincount(problem.target.cells)
+    for cell in np.flatnonzero(counts):
+        rows = np.arange(len(source.cells)) if problem.pooled else np.flatnonzero(source.cells == cell)
+        # Cells start at different events, so that the source's noise does not look like shared structure.
+        rows = np.roll(rows, -len(rows) * cell // len(counts))[: max(10_000, 3 * counts[cell])]
+        for member, own in enumerate(np.array_split(rows, int(np.clip(len(rows) // 5000, 1, len(morph.members))))):
+            cells = np.full(len(own), cell)
+            images, factors = morph.run(member, source.points[own], source.cells[own], cells)
+            parts.append(Events(images, source.weights[own] * factors / factors.mean(), cells))
+    return Events.joined(*parts)
 
 
 def _report(progress: Callable[[float], None], start: float, share: float, fraction: float) -> None:
@@ -137,29 +163,27 @@ def _train_alone(problem: Problem, device: str | None, seed: Sequence[int]) -> F
 def _fit_warp(
     source: Events, target: Events, design: Design, wanted: Sequence[int], bounds: Sequence[Bounds], *, pooled: bool
 ) -> Warp:
-    size, kept = len(design.rows), target.weights[0] > 0
-    events, cells = (target.points, target.cells) if kept.all() else (target.points[kept], target.cells[kept])
+    size, events = len(design.rows), target
     if not pooled:  # The simulation passes through the same coordinates, as cells of its own.
-        half = min(len(cells), 50_000)
-        events = np.concatenate([events[:half], source.points, events[half:]])
-        cells = np.concatenate([cells[:half], source.cells + size, cells[half:]])
-    counts = np.bincount(cells, minlength=size)[:size].astype(np.float64)
+        simulated = replace(source, cells=source.cells + size)
+        events = Events.joined(target.rows(slice(50_000)), simulated, target.rows(slice(50_000, None)))
+    counts = np.bincount(target.cells, minlength=size).astype(np.float64)
 
     def expect(statistics: Floats) -> Floats:
         known = np.flatnonzero(~np.isnan(statistics[:size, 0]))
         return design.rows[list(wanted)] @ design.regress(known, counts[known], statistics[known])
 
-    return Warp.fit(events, cells, bounds, expect)
+    return Warp.fit(events, bounds, expect)
 
 
 def _check_overlap(problem: Problem, wanted: Sequence[int]) -> None:
     """Weights cannot put events where the source has none."""
-    size, cells = len(problem.design.rows), np.unique(problem.target.cells)
-    source, target = problem.source.moments(size), problem.target.moments(size)
+    size, cells = len(problem.design.rows), problem.target.filled_cells()
+    source, target = Moments.of(problem.source, size), Moments.of(problem.target, size)
     if problem.pooled:
         counts = np.bincount(problem.target.cells)[cells].astype(np.float64)
         expected = problem.design.rows[list(wanted)] @ problem.design.regress(cells, counts, target.means[cells])
-        gaps = expected[:, None] - source.means[np.unique(problem.source.cells)]
+        gaps = expected[:, None] - source.means[problem.source.filled_cells()]
     else:
         gaps = (target.means - source.means)[cells, None]
     distances = np.linalg.norm(gaps @ whitening(source.within, np.arange(gaps.shape[-1])), axis=-1).min(axis=1)

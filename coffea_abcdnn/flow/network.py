@@ -23,7 +23,6 @@ __all__ = ["Inputs", "Layers", "Layout", "Network", "layout"]
 
 _UNITS, _STEEPNESS, _REACH = 8, 1.6, 3.0
 _MODES = 5  # the shift, the log scale, and three smooth patterns of the units' biases
-_WAVES = 48
 # Prior widths, in units of the features' spread: rougher parameters are expected to be smaller.
 _MORPH_WIDTHS = (0.3, 0.07, 0.03, 0.015, 0.008, 0.005)
 _WEIGHT_WIDTHS = (0.03, 0.009, 0.0015)
@@ -41,21 +40,25 @@ class Layout(NamedTuple):
     source: Array
     kind: Array
     width: Array
-    last_seen: Array  # for each hidden unit, the last feature that it depends on
+
+
+def _last_seen(features: int) -> Array:
+    """For each hidden unit of the conditioner, the last feature that it depends on."""
+    return np.repeat(np.arange(features - 1), int(np.clip(18 // max(1, features - 1), 2, 8)))
 
 
 @functools.cache
-def layout(features: int) -> Layout:
-    last_seen = np.repeat(np.arange(features - 1), int(np.clip(18 // max(1, features - 1), 2, 8)))
+def layout(features: int, waves: int) -> Layout:
+    last_seen = _last_seen(features)
     sees = np.r_[-1, np.arange(features), last_seen]
     depth = np.r_[0, np.ones(features, int), np.full(len(last_seen), 2)]
     # With many features, the deeper inputs reach only the first modes: that keeps the count quadratic and small.
     modes = np.array([_MODES, _MODES, 2] if features <= 6 else [_MODES, 2, 1])[depth]
     allowed = (sees < np.arange(features)[:, None, None]) & (np.arange(_MODES)[:, None] < modes)
     feature, mode, source = np.nonzero(allowed)
-    roughness, waves = mode + depth[source], np.repeat([0, 1, 2], [features, _WAVES // 2, _WAVES // 2])
-    width = np.r_[np.take(_MORPH_WIDTHS, roughness), np.take(_WEIGHT_WIDTHS, waves)]
-    return Layout(feature, mode, source, np.r_[roughness.clip(max=2), 3 + waves], width, last_seen)
+    roughness, ripple = mode + depth[source], np.repeat([0, 1, 2], [features, waves // 2, waves // 2])
+    width = np.r_[np.take(_MORPH_WIDTHS, roughness), np.take(_WEIGHT_WIDTHS, ripple)]
+    return Layout(feature, mode, source, np.r_[roughness.clip(max=2), 3 + ripple], width)
 
 
 def random_directions(generator: np.random.Generator, features: int, count: int) -> Array:
@@ -75,13 +78,14 @@ class Layers:
     waves: Array
 
     @classmethod
-    def draw(cls, features: int, generator: np.random.Generator) -> "Layers":
-        last_seen = layout(features).last_seen
+    def draw(cls, features: int, generator: np.random.Generator, *, moves: bool) -> "Layers":
+        """A weight that has no flow to share the work gets more units."""
+        last_seen, count = _last_seen(features), 48 if moves else 160
         hidden = random_directions(generator, features, len(last_seen)) * (np.arange(features)[:, None] < last_seen)
         hidden[last_seen, np.arange(len(last_seen))] = 0.5
         hidden *= 0.9 / np.linalg.norm(hidden, axis=0)
-        waves = random_directions(generator, features, _WAVES) * np.repeat([0.5, 1.1], _WAVES // 2)
-        biases, phases = generator.uniform(-1.2, 1.2, len(last_seen)), generator.uniform(0, 2 * np.pi, _WAVES)
+        waves = random_directions(generator, features, count) * np.repeat([0.5, 1.1], count // 2)
+        biases, phases = generator.uniform(-1.2, 1.2, len(last_seen)), generator.uniform(0, 2 * np.pi, count)
         return cls(np.vstack([hidden, biases]).astype(np.float32), np.vstack([waves, phases]).astype(np.float32))
 
 
@@ -106,7 +110,7 @@ class Network:
             tensor([each.waves for each in layers]),
         )
         self.features = self._waves.shape[1] - 1
-        self.layout = layout(self.features)
+        self.layout = layout(self.features, self._waves.shape[2])
         self.feature, self._mode, self._source = map(tensor, self.layout[:3])
         self._centres = _STEEPNESS * torch.linspace(-_REACH, _REACH, _UNITS, device=device)[:, None]
         angles = torch.linspace(-1, 1, _UNITS, device=device).acos()[:, None]

@@ -11,11 +11,12 @@ from torch import Tensor
 from coffea_abcdnn.columns import Array, Floats, effective_size
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.discrepancy import Discrepancy, Source, draw_frequencies
+from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.frames import Frames, Moments
 from coffea_abcdnn.flow.network import Layers, Network
 from coffea_abcdnn.flow.prior import Prior, most_coefficients
 
-__all__ = ["Events", "Fitted", "Member", "Problem", "train"]
+__all__ = ["Fitted", "Member", "Problem", "train"]
 
 
 class _Phase(NamedTuple):
@@ -29,23 +30,9 @@ class _Phase(NamedTuple):
 
 _PHASES = (_Phase(4096, 0, (0, 1, 3, 5, 7, 9), 3, 12, 1.0), _Phase(16384, 5, (0,), 3, 8, 0.1))
 _LEAST_RESIDUAL_EVENTS = 20_000
+# The learned widths err on the wide side, which is safe for the fit. Toys cover at 68% with half of them.
+_PRIOR_SPREAD = 0.5
 _BACKTRACKING = (1.0, 0.4, 0.15, 0.05)
-
-
-@dataclass(frozen=True)
-class Events:
-    """Warped events in random order. `weights` is (variations, events), with the nominal first."""
-
-    points: Array
-    weights: Array
-    cells: Array
-
-    def of_cell(self, cell: int) -> "Events":
-        rows = np.flatnonzero(self.cells == cell)
-        return Events(self.points[rows], self.weights[:, rows], self.cells[rows])
-
-    def moments(self, size: int) -> Moments:
-        return Moments.of(self.points, self.weights[0].astype(np.float64), self.cells, size)
 
 
 @dataclass(frozen=True)
@@ -61,9 +48,9 @@ class Problem:
 
     def bytes_for_each_member(self) -> float:
         """Roughly: a few copies of the curvature, each cell's matrices, and the source's hidden units."""
-        features, cells = self.source.points.shape[1], np.count_nonzero(np.bincount(self.target.cells))
+        features, cells = self.source.points.shape[1], len(self.target.filled_cells())
         curvature, kernels = 32 * most_coefficients(features) ** 2, 24 * cells * (128 + 32 * features) ** 2
-        return curvature + kernels + 4 * len(self.source.cells) * (80 + 8 * features)
+        return float(curvature + kernels + 4 * len(self.source.cells) * (80 + 8 * features))
 
 
 @dataclass(frozen=True)
@@ -79,14 +66,13 @@ class Member:
 class Fitted:
     """A member, and (n, terms, parameters) changes to its coefficients.
 
-    `statistical` refits it to bootstrap replicas of the embeddings, `prior` to other draws of what the
-    control regions leave open, and `varied` to each variation of the weights. Each is one more step.
+    `statistical` refits it to bootstrap replicas of the embeddings, and `prior` to other draws of what the
+    control regions leave open. Each is one more step.
     """
 
     member: Member
     statistical: Array
     prior: Array
-    varied: Array
     losses: Floats
 
 
@@ -99,6 +85,7 @@ def train(
         for number, phase in enumerate(_PHASES):
             for step in trainer.descend(phase):
                 progress((number + min(1, (step + 1) / (phase.least_steps + 2))) / len(_PHASES))
+        progress(1.0)
         return trainer.results()
 
 
@@ -106,10 +93,12 @@ class _Trainer:
     def __init__(self, problem: Problem, generators: list[np.random.Generator], device: torch.device) -> None:
         self._problem, self._generators, self._device = problem, generators, device
         features, size = problem.source.points.shape[1], len(problem.design.rows)
-        self._cells = np.flatnonzero(np.bincount(problem.target.cells))
+        self._cells = problem.target.filled_cells()
         self._aligned = problem.pooled and problem.transform != "reweight"
-        source, target = problem.source.moments(size), problem.target.moments(size)
-        self._layers = [Layers.draw(features, generator) for generator in generators]
+        source, target = Moments.of(problem.source, size), Moments.of(problem.target, size)
+        self._layers = [
+            Layers.draw(features, generator, moves=problem.transform != "reweight") for generator in generators
+        ]
         self._frames = [Frames.of(source, each.permutation(features), aligned=self._aligned) for each in generators]
         self._network = Network(self._layers, device)
         self._prior = Prior(problem.design, self._network.layout, problem.transform, len(generators), device)
@@ -127,7 +116,7 @@ class _Trainer:
             if step == 1 and phase is _PHASES[-1]:
                 self._allow_for_misfit()
             widths, factor = self._posterior()
-            gradient = self._gradient([each[..., :1] for each in self._residuals])
+            gradient = self._gradient(self._residuals)
             pull = gradient * widths[..., None] - (self._coefficients / widths)[..., None]
             change = torch.cholesky_solve(pull, factor)[..., 0] * widths * active[:, None]
             measured = 1 - torch.cholesky_inverse(factor).diagonal(dim1=1, dim2=2)
@@ -153,14 +142,13 @@ class _Trainer:
             return self._tensor(np.array([generator.normal(size=shape) for generator in self._generators]))
 
         noise = [normal(term.jacobian.shape[1], self._problem.replicas[0]) for term in self._terms]
+        if self._problem.pooled:
+            noise = [each * term.lasting_noise() for each, term in zip(noise, self._terms, strict=True)]
         statistical = respond(self._gradient(noise) * widths[..., None])
-        prior = respond(normal(widths.shape[1], self._problem.replicas[1]))
-        varied = respond(
-            self._gradient([each[..., 1:] - each[..., :1] for each in self._residuals]) * widths[..., None]
-        )
+        prior = respond(_PRIOR_SPREAD * normal(widths.shape[1], self._problem.replicas[1]))
         coefficients, losses = self._dense(self._coefficients), torch.stack(self._losses, 1).cpu().numpy()
         members = map(Member, self._layers, self._frames, coefficients)
-        return list(map(Fitted, members, statistical, prior, varied, losses))
+        return list(map(Fitted, members, statistical, prior, losses))
 
     def _discrepancies(self, means: Floats, factors: Floats) -> list[Discrepancy]:
         """Each cell's kernel is scaled to that cell's own mean and covariance."""
@@ -177,15 +165,15 @@ class _Trainer:
                 self._tensor(np.hstack([each, phases]).mT).float() for each in (slopes, shared @ slopes)
             )
             source = pool or self._source(problem.source.of_cell(cell))
-            start = source.weights.shape[1] * number // len(self._cells)
+            start = len(source.weights) * number // len(self._cells)
             target = (in_target, own.points - centre.astype(np.float32), own.weights)
             terms.append(Discrepancy(self._network, source, start, in_flow, target))
         return terms
 
     def _source(self, events: Events) -> Source:
         entered = np.array([frames.enter(events.points, events.cells) for frames in self._frames])
-        weights = self._tensor(events.weights / abs(events.weights[0]).mean()).float()
-        efficiency = effective_size(events.weights[0]) / len(events.cells)
+        weights = self._tensor(events.weights / abs(events.weights).mean()).float()
+        efficiency = effective_size(events.weights) / len(events.cells)
         return Source(self._network.inputs(self._tensor(entered)), weights, efficiency)
 
     def _start(self, means: Floats, factors: Floats) -> Tensor:

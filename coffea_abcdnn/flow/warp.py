@@ -7,8 +7,9 @@ from graphlib import TopologicalSorter
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.columns import Array, Floats, effective_size, weighted_quantiles
 from coffea_abcdnn.flow.coordinate import Coordinate, spikes
+from coffea_abcdnn.flow.events import Events
 
 __all__ = ["Bounds", "Warp"]
 
@@ -19,7 +20,7 @@ _SAMPLE = 100_000
 
 @dataclass(frozen=True)
 class Warp:
-    """`orderings` are pairs (a, b) with a ≤ b in every event. A feature in `floors` is held as its gap above another."""
+    """`orderings` are pairs (a, b) with a ≤ b throughout. A feature in `floors` is held as its gap above another."""
 
     coordinates: tuple[Coordinate, ...]
     floors: dict[int, int]
@@ -28,14 +29,13 @@ class Warp:
     whole: tuple[bool, ...]
 
     @classmethod
-    def fit(cls, events: Array, cells: Array, bounds: Sequence[Bounds], expect: Callable[[Floats], Floats]) -> "Warp":
-        """Learn it from (events, features) in random order.
-
-        `expect` extrapolates any (cells, n) statistics of those events to the cells to be predicted.
-        """
-        sample, cells = events[:_SAMPLE].astype(np.float64), cells[:_SAMPLE].astype(np.intp)
-        extremes = np.array([[values.min(), values.max()] for values in events.T], np.float64)
-        orderings = _orderings(events, sample, extremes)
+    def fit(cls, events: Events, bounds: Sequence[Bounds], expect: Callable[[Floats], Floats]) -> "Warp":
+        """`expect` extrapolates any (cells, n) statistics of the events to the cells to be predicted."""
+        # Subtracted events shape the coordinates, but set no limits.
+        pooled, points = events.rows(slice(_SAMPLE)), events.points[events.weights > 0]
+        sample, cells = pooled.points[pooled.weights > 0].astype(np.float64), pooled.cells[pooled.weights > 0]
+        extremes = np.array([[values.min(), values.max()] for values in points.T], np.float64)
+        orderings = _orderings(points, sample, extremes)
         floors = {high: low for low, high in orderings if _touches(sample[:, low], sample[:, high])}
         coordinates, limits = [], []
         for index, (values, extreme, given) in enumerate(zip(sample.T, extremes, bounds, strict=True)):
@@ -44,9 +44,12 @@ class Warp:
             stated = np.array([bound is not None for bound in given])
             limits.append(np.where(~stated & (cut | ~_approached(values, cells, expect)), extreme, natural))
             ranges = [natural, tuple(np.where(cut, extreme, natural).tolist()), (-np.inf, np.inf)]
+            values = pooled.points[:, index].astype(np.float64).clip(*extreme)
             if index in floors:
-                values, ranges = values - sample[:, floors[index]], [(0.0, np.inf)]
-            coordinates.append(Coordinate.choose(values, cells, ranges))
+                values, ranges = abs(values - pooled.points[:, floors[index]]), [(0.0, np.inf)]
+            coordinates.append(
+                Coordinate.choose(*_unweighted(values, pooled.weights, pooled.cells.astype(np.intp)), ranges)
+            )
         whole = tuple(bool((values == np.rint(values)).all()) for values in sample.T)
         return cls(tuple(coordinates), floors, orderings, np.array(limits), whole)
 
@@ -78,6 +81,20 @@ class Warp:
                 values = np.maximum(values, np.ceil(columns[below]) if self.whole[index] else columns[below])
             columns[index] = values
         return np.stack(columns, axis=1, dtype=np.float32)
+
+
+def _unweighted(values: Floats, weights: Array, cells: Array) -> tuple[Floats, Array]:
+    """Values and cells of an unweighted sample with the same distribution in each cell."""
+    if weights.min() == weights.max():
+        return values, cells
+    parts = []
+    for cell in np.unique(cells):
+        own = cells == cell
+        count = int(np.ceil(effective_size(weights[own])))
+        drawn = weighted_quantiles(values[own], weights[own], (np.arange(count) + 0.5) / max(count, 1))
+        parts.append((drawn, np.full(count, cell)))
+    drawn, origins = map(np.concatenate, zip(*parts, strict=True))
+    return drawn, origins
 
 
 def _orderings(events: Array, sample: Floats, extremes: Floats) -> tuple[tuple[int, int], ...]:

@@ -2,6 +2,7 @@
 
 from coffea_abcdnn.config import Abcdnn
 from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
+from coffea_abcdnn.flow.morph import choose_device
 from coffea_abcdnn.model import Model
 from coffea_abcdnn.prediction import Estimate, Samples
 from coffea_abcdnn.workflow.job import Job
@@ -12,6 +13,8 @@ __all__ = ["estimate"]
 def estimate(job: Job, samples: Samples) -> tuple[Estimate, Model]:
     config, method = job.config, job.config.method
     assert isinstance(method, Abcdnn)
+    # One GPU takes a whole ensemble as a batch, sooner than workers would share it.
+    distributed = job.pool.workers > 1 and method.members != 1 and choose_device(method.device).type == "cpu"
     with job.progress("Training") as advance:
         return estimate_abcdnn(
             samples,
@@ -25,5 +28,5 @@ def estimate(job: Job, samples: Samples) -> tuple[Estimate, Model]:
             seed=config.seed,
             device=method.device,
             progress=advance,
-            map_members=job.pool.map if job.pool.workers > 1 and method.device == "cpu" else None,
+            map_members=job.pool.map if distributed else None,
         )
