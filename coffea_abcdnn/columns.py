@@ -79,4 +79,4 @@ def weighted_quantiles(values: Array, weight: Array, fractions: Array) -> Array:
     order = np.argsort(values)
     reached = np.maximum.accumulate(np.cumsum(weight[order], dtype=np.float64))
     positions = np.searchsorted(reached, fractions * weight.sum(dtype=np.float64))
-    return values.take(order[positions.clip(max=len(order) - 1)])
+    return np.asarray(values[order[positions.clip(max=len(order) - 1)]])

@@ -117,6 +117,7 @@ def estimate_abcdnn(
         total = _with_shifts(yields[name].total, shifted) if normalisation != "abcd" else yields[name].total
         predictions[name] = Prediction(total, replace(shape, shifted=shifted))
     closures = []
+    del stages  # The rehearsal needs the memory.
     if rehearsal:
         layout, tests_yield = rehearsal
         [(label, cells)], known = layout.signal.items(), target.within(layout, layout.control)
@@ -198,7 +199,7 @@ def _with_plots(
     steps = max(map(len, losses))
     curves = np.array([np.pad(each, (0, steps - len(each)), "edge") for each in losses]).T
     return replace(
-        estimate, fitted=fitted, source=source, diagnostics=FlowDiagnostics(np.arange(1.0, steps + 1), curves, maps)
+        estimate, fitted=fitted, source=source, diagnostics=FlowDiagnostics(np.arange(float(steps)), curves, maps)
     )
 
 

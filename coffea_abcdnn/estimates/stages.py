@@ -9,7 +9,6 @@ from coffea_abcdnn.columns import Array, Columns, Floats, length, scaled, take, 
 from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.estimates.generator import Generator
 from coffea_abcdnn.estimates.normalisation import Normalisation, cell_sums
-from coffea_abcdnn.estimates.target import in_cells
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.morph import MOST_SOURCE_EVENTS, Trained, Training, fit_morph
@@ -32,6 +31,7 @@ class Stages:
     trained: tuple[Trained, ...]
     pool: Generator
     inputs: Columns
+    input_sums: Floats  # by cell, over all such rows: `inputs` is a sample of them
     source_scales: Floats
 
     @classmethod
@@ -47,46 +47,53 @@ class Stages:
         """`source` is "data" (Eq. 9), "transfer" (Eq. 9 learned on simulation) or "simulation" (Eq. 10)."""
         fine, generator = levels.fine, np.random.default_rng(training.seed)
         signal = [cell for cells in fine.signal.values() for cell in cells]
-        data = take(data, generator.permutation(length(data)))
-        first, scales = slice(MOST_SOURCE_EVENTS), np.ones(fine.size)
+        order, scales, sums = generator.permutation(length(data)), np.ones(fine.size), cell_sums(levels, data)
+        inputs = take(data, order[:MOST_SOURCE_EVENTS])
 
-        def events(table: Columns) -> Events:
-            points = np.stack([table[name] for name in features], axis=1)
-            return Events(points, weights(table).astype(np.float32), fine.cells(table))
+        def events(table: Columns, rows: Array | slice = slice(None)) -> Events:
+            points = np.stack([table[name][rows] for name in features], axis=1)
+            return Events(points, weights(table).astype(np.float32)[rows], fine.cells(table)[rows])
 
         def design(table: Columns, slopes: float = 1, free: Sequence[int] = ()) -> Design:
             return Design.build(levels.steps(), cell_sizes(fine, table), slopes=slopes, free=free)
 
         if source == "data" or simulation is None:
-            table, inputs = take(data, first), data
-            trained = [fit_morph(events(table), events(data), design(data), signal, training, pooled=True)]
+            table = inputs
+            trained = [fit_morph(events(table), events(data, order), design(data), signal, training, pooled=True)]
         else:
-            simulation = take(simulation, generator.permutation(length(simulation)))
-            learnable = np.flatnonzero(cell_sizes(fine, simulation) >= LEAST_EVENTS)
-            table = take(in_cells(simulation, fine, fine.control if source == "transfer" else learnable), first)
-            pool, goal = events(table), events(in_cells(simulation, fine, learnable))
+            shuffled = generator.permutation(length(simulation))
+            cells, learnable = (
+                fine.cells(simulation)[shuffled],
+                np.flatnonzero(cell_sizes(fine, simulation) >= LEAST_EVENTS),
+            )
+            pooled_cells = fine.control if source == "transfer" else learnable
+            table = take(simulation, shuffled[np.isin(cells, pooled_cells)][:MOST_SOURCE_EVENTS])
+            goal, terms = events(simulation, shuffled[np.isin(cells, learnable)]), design(simulation, free=signal)
             own = _part(training, 0, 1 if source == "transfer" else 2)
-            trained = [fit_morph(pool, goal, design(simulation, free=signal), signal, own, pooled=True)]
+            trained = [fit_morph(events(table), goal, terms, signal, own, pooled=True)]
             if source == "transfer":
                 # The map was learned for the simulation's mixture of regions.
-                sums = cell_sums(levels, data)
                 scales = np.divide(cell_sums(levels, table), sums, out=np.zeros(fine.size), where=sums > 0)
-                table, inputs = take(scaled(data, scales[fine.cells(data)]), first), data
+                table = scaled(inputs, scales[fine.cells(inputs)])
             else:
-                inputs, terms = simulation, design(data, _CORRECTION_SLOPES)
-                start = events(take(simulation, _first_of_each(fine.cells(simulation), MOST_SOURCE_EVENTS // 2)))
-                trained.append(fit_morph(start, events(data), terms, signal, _part(training, 1, 2), pooled=False))
+                inputs = take(simulation, shuffled[_first_of_each(cells, MOST_SOURCE_EVENTS // 2)])
+                sums, terms, own = (
+                    cell_sums(levels, simulation),
+                    design(data, _CORRECTION_SLOPES),
+                    _part(training, 1, 2),
+                )
+                trained.append(fit_morph(events(inputs), events(data, order), terms, signal, own, pooled=False))
         if not all(np.isfinite(fit.losses).all() for stage in trained for fit in stage.fits):
             raise InputError("Training failed: a region's weights nearly cancel, or a few events carry all of them.")
         pooled = Generator(trained, events(table), table, features, (*training.seed, 0, 0))
-        return cls(levels, tuple(features), tuple(trained), pooled, inputs, scales)
+        return cls(levels, tuple(features), tuple(trained), pooled, inputs, sums, scales)
 
     @property
     def corrects(self) -> bool:
         return len(self.trained) > 1
 
     def model(self, data: Columns, normalisations: Mapping[str, Normalisation]) -> Model:
-        """Its weights take `inputs` to the predicted yield, and corrected simulation to the data's."""
+        """Its weights take the data to the predicted yield, and corrected simulation to the data's."""
         fine, morph = self.levels.fine, self.trained[-1].morph
         totals = cell_sums(self.levels, data)
         shares = {name: np.zeros(fine.size) for name in normalisations}
@@ -97,7 +104,8 @@ class Stages:
         scales = np.zeros((len(morph.members), fine.size))
         for cell in fine.used if self.corrects else np.flatnonzero(sum(shares.values())).tolist():
             rows = np.flatnonzero(origins == cell) if self.corrects else np.arange(len(origins))
-            total, rows = weight[rows].sum(), rows[: max(2000, _SCALE_EVENTS // len(morph.members))]
+            total = self.input_sums[cell] if self.corrects else self.input_sums @ self.source_scales
+            rows = rows[: max(2000, _SCALE_EVENTS // len(morph.members))]
             if total > 0:
                 raw = np.stack([self.inputs[name][rows] for name in self.features], axis=1)
                 points = morph.warp.forward(raw, generator.random(len(rows)))

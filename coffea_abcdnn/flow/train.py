@@ -113,6 +113,8 @@ class _Trainer:
         for step in range(phase.most_steps):
             if step in phase.linearise_at:
                 self._linearise(phase)
+            if not self._losses:
+                self._record_loss()
             if step == 1 and phase is _PHASES[-1]:
                 self._allow_for_misfit()
             widths, factor = self._posterior()
@@ -122,7 +124,7 @@ class _Trainer:
             measured = 1 - torch.cholesky_inverse(factor).diagonal(dim1=1, dim2=2)
             self._prior.learn((self._coefficients + change) / widths, measured, active)
             moved = self._move(change, widths)
-            self._losses.append(self._misfit(self._residuals).sum(0) / sum(term.freedom for term in self._terms))
+            self._record_loss()
             yield step
             if step + 1 >= phase.least_steps:
                 active &= (
@@ -195,6 +197,9 @@ class _Trainer:
             term.linearise(parameters, phase.tangent_events, wanted)
         self._residuals = self._evaluate(self._coefficients)
         self._assemble()
+
+    def _record_loss(self) -> None:
+        self._losses.append(self._misfit(self._residuals).sum(0) / sum(term.freedom for term in self._terms))
 
     def _allow_for_misfit(self) -> None:
         """Where the flow cannot match a cell within its noise, the excess counts as noise too."""

@@ -32,7 +32,8 @@ class Warp:
     def fit(cls, events: Events, bounds: Sequence[Bounds], expect: Callable[[Floats], Floats]) -> "Warp":
         """`expect` extrapolates any (cells, n) statistics of the events to the cells to be predicted."""
         # Subtracted events shape the coordinates, but set no limits.
-        pooled, points = events.rows(slice(_SAMPLE)), events.points[events.weights > 0]
+        pooled, points = events.rows(slice(_SAMPLE)), events.points
+        points = points if events.weights.min() > 0 else points[events.weights > 0]
         sample, cells = pooled.points[pooled.weights > 0].astype(np.float64), pooled.cells[pooled.weights > 0]
         extremes = np.array([[values.min(), values.max()] for values in points.T], np.float64)
         orderings = _orderings(points, sample, extremes)
