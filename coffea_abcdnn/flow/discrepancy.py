@@ -92,12 +92,21 @@ class Discrepancy:
         subtracted, extra = (self._subtracted[0] - mean.float()).double(), self._subtracted[1]
         noise = self._unit * covariance + subtracted * extra @ subtracted.mT
         self._noise = torch.linalg.cholesky(noise * (1 + self.events / source_events))
+        self._ridge_noise = ridge * self._unit * (1 + self.events / source_events)
         self.jacobian = self._whitened(jacobian)
 
-    def lasting_noise(self) -> float:
-        """The share of the noise that reaches a prediction made from this same source, whose own noise cancels."""
+    def fluctuations(self, normal: Tensor, *, shared_source: bool) -> Tensor:
+        """Bootstrap replicas of the residuals, from standard normal (members, n, replicas).
+
+        The ridge is not noise, and is left out. So is the source's own noise where the prediction is made
+        from the same events, since the two cancel.
+        """
         source_events = self._source.efficiency * np.array([self._used, self._size])
-        return float(np.sqrt(1 - self.events / source_events[1] / (1 + self.events / source_events[0])))
+        lasting = 1 - shared_source * self.events / source_events[1] / (1 + self.events / source_events[0])
+        identity = torch.eye(normal.shape[1], dtype=normal.dtype, device=self._device)
+        inverse = self._whitened(identity)
+        real: Tensor = torch.linalg.cholesky(identity - 0.98 * self._ridge_noise * inverse @ inverse.mT)
+        return real @ normal * float(np.sqrt(lasting))
 
     def widen(self, factor: Tensor) -> None:
         """Scale each member's noise."""

@@ -143,10 +143,11 @@ class _Trainer:
         def normal(*shape: int) -> Tensor:
             return self._tensor(np.array([generator.normal(size=shape) for generator in self._generators]))
 
-        noise = [normal(term.jacobian.shape[1], self._problem.replicas[0]) for term in self._terms]
-        if self._problem.pooled:
-            noise = [each * term.lasting_noise() for each, term in zip(noise, self._terms, strict=True)]
+        count, pooled = self._problem.replicas[0], self._problem.pooled
+        noise = [term.fluctuations(normal(term.jacobian.shape[1], count), shared_source=pooled) for term in self._terms]
         statistical = respond(self._gradient(noise) * widths[..., None])
+        if pooled:  # What all cells share fluctuates with the source itself, and is counted there.
+            statistical[:, :, 0] = 0
         prior = respond(_PRIOR_SPREAD * normal(widths.shape[1], self._problem.replicas[1]))
         coefficients, losses = self._dense(self._coefficients), torch.stack(self._losses, 1).cpu().numpy()
         members = map(Member, self._layers, self._frames, coefficients)
