@@ -171,7 +171,7 @@ def replicas():
 
     def run(count):
         data = Sharded.of(Hemispheres.from_jets(jets, tagged))
-        study(Replicas(data, data, analysis, binnings, 0), count, serially)
+        study(Replicas(data, analysis, binnings, 0), count, serially)
 
     run(5)
     one, whole = best_time(lambda: Hemispheres.from_jets(jets, tagged).mix()), best_time(lambda: run(200), 1)

@@ -9,10 +9,9 @@ import numpy as np
 
 from coffea_abcdnn.columns import WEIGHT, Array, Columns, Floats, concatenate, length, matrix, take
 from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.hemispheres import Hemispheres, hashing
+from coffea_abcdnn.hemispheres import Hemispheres, Library, hashing
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.mixer import Mixer
-from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.prediction import Binning
 
 __all__ = ["INSIDE", "OUTSIDE", "SCORE", "Analysis", "Histograms", "Mapper", "added", "serially", "share_of"]
@@ -76,8 +75,8 @@ class Analysis:
             for name, each in binnings.items()
         }
 
-    def mixer(self, recipients: Hemispheres, donors: Sharded, k: int) -> Mixer:
-        return Mixer(recipients, donors.library, k, boost=self.boost)
+    def mixer(self, recipients: Hemispheres, library: Library, k: int) -> Mixer:
+        return Mixer(recipients, library, k, boost=self.boost)
 
     def _observe(self, events: ak.Array) -> tuple[Array, Columns]:
         rows, table = self.columns(events)

@@ -145,7 +145,7 @@ def _apply(donors: Sharded, analysis: Analysis, share: float, reveal: bool, task
     per_event, counts = np.zeros((3, count)), (0, 0)
     mixed = control = revealed = None
     if role.mixed:
-        mixer = analysis.mixer(events, donors, int(APPLICATION.max()))
+        mixer = analysis.mixer(events, donors.library, int(APPLICATION.max()))
         made, _, used = mixer.mix(np.arange(count).repeat(pairs), np.tile(APPLICATION, (count, 1)), 1 / pairs)
         if file:
             write_events(file, made)

@@ -92,7 +92,7 @@ def _labelled(mixed: Columns, signal: Columns, inputs: tuple[str, ...]) -> tuple
 def _mixed_sets(donors: Sharded, analysis: Analysis, share: float, batch: Sharded) -> list[Columns]:
     events = batch.load()
     events = events.take(share_of(events, share, _SEED))
-    mixer, tables = analysis.mixer(events, donors, 10), []
+    mixer, tables = analysis.mixer(events, donors.library, 10), []
     for pairs in (as_pairs(name) for name in _SETS):
         rows, table = analysis.observe(mixer.every(pairs)[0])
         tables.append({**table, HASH: np.tile(events.keys.hashes, len(pairs))[rows]})

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from coffea_abcdnn.columns import WEIGHT, Columns, take
+from coffea_abcdnn.errors import InputError
 from coffea_abcdnn.estimates.mixing import classifier
 from coffea_abcdnn.estimates.mixing.analysis import INSIDE, OUTSIDE, Analysis, Mapper, serially
 from coffea_abcdnn.estimates.mixing.application import Application, Role, apply, in_order, tabulate
@@ -84,8 +85,7 @@ def estimate_mixing(
 
     def mix() -> tuple[Application, dict[str, Application]]:
         main = apply(samples.roles, data, analysis, reveal=False, target=target, map=map)
-        others = samples.validation.items()
-        return main, {name: apply([Role(s)], s, analysis, reveal=True, target=None, map=map) for name, s in others}
+        return main, {name: _validate(name, sample, analysis, map) for name, sample in samples.validation.items()}
 
     # A classifier is code, so it is trained again on every run. Its ROC area tells whether it came out the same.
     main, validation = step("mix", (area, target), mix)
@@ -99,7 +99,7 @@ def estimate_mixing(
             name: inject(s.load(), data, mixed_samples, main, analysis, ordered, map) for name, s in signals.items()
         },
     )
-    draws = Replicas(recipients, data, analysis, ordered, seed)
+    draws = Replicas(data, analysis, ordered, seed)
     bias, scan = step("replicas", (replicas, seed), lambda: study(draws, replicas, map) if replicas else ({}, None))
     release()
 
@@ -140,6 +140,13 @@ def estimate_mixing(
         split(data)[0] if unblind else None,
         main.files,
     )
+
+
+def _validate(name: str, sample: Sharded, analysis: Analysis, map: Mapper) -> Application:
+    try:
+        return apply([Role(sample)], sample, analysis, reveal=True, target=None, map=map)
+    except InputError as error:
+        raise InputError(f"In the validation sample {name!r}: {error}") from error
 
 
 def _inside(analysis: Analysis, batch: Sharded) -> tuple[Columns, float]:

@@ -71,5 +71,5 @@ def net_signal(signal: Columns, survival: Survival, name: str, binning: Binning)
 
 
 def _mixed(donors: Sharded, analysis: Analysis, binnings: Mapping[str, Binning], batch: Sharded) -> Histograms:
-    mixer = analysis.mixer(batch.load(), donors, int(APPLICATION.max()))
+    mixer = analysis.mixer(batch.load(), donors.library, int(APPLICATION.max()))
     return analysis.histograms(mixer.every(APPLICATION)[0], binnings)

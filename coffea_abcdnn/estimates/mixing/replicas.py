@@ -34,11 +34,11 @@ _LEAST = 20  # events in the two histograms of a bin, for its χ² to count
 class Replicas:
     """Draws replicas: each is 1/96 of the 96 mixed sets outside the training set, so as large as the data.
 
+    The data are their own recipients here in any case: neighbours drift by how dense the library is.
     One task makes a whole replica. If that is more than a batch, its parts wait in the worker's temporary folder.
     """
 
-    recipients: Sharded
-    donors: Sharded
+    data: Sharded
     analysis: Analysis
     binnings: Mapping[str, Binning]
     seed: int
@@ -50,11 +50,12 @@ class Replicas:
         drawn: list[Histograms] = []
         remixed = []
         with self._replica(number, drawn) as replica:
+            library = replica.library
             for batch in replica.batches():
                 events = batch.load()
                 # One pair of the application set for each event estimates the same mean at a quarter of the cost.
                 pairs = APPLICATION[events.keys.owners[:, 1] % len(APPLICATION)]
-                mixed = self.analysis.mixer(events, replica, _K).mix(np.arange(len(events)), pairs)[0]
+                mixed = self.analysis.mixer(events, library, _K).mix(np.arange(len(events)), pairs)[0]
                 remixed.append(self.analysis.histograms(mixed, self.binnings))
         return added(drawn), added(remixed)
 
@@ -63,17 +64,18 @@ class Replicas:
         name, binning = next(iter(self.binnings.items()))
         sums, squares, counts = np.zeros((3, len(_SCAN) + 1, binning.size))
         with self._replica(0, None) as replica:
-            pairs = [pair for pair in _SCAN if max(pair) <= max(_K, len(replica) // 10)]
+            library, pairs = replica.library, [pair for pair in _SCAN if max(pair) <= max(_K, len(replica) // 10)]
             for batch in replica.batches():
                 events = batch.load()
                 events = events.take(share_of(events, _SCAN_EVENTS / len(replica), self.seed))
-                mixer = self.analysis.mixer(events, replica, max(pairs[-1]))
-                made = mixer.every(np.array(pairs))[0]
-                for at, start in enumerate([None, *(len(events) * each for each in range(len(pairs)))]):
-                    table = self.analysis.observe(
-                        events.events() if start is None else made[start : start + len(events)]
-                    )[1]
-                    weight, index = table[WEIGHT] * (1 if start is None else len(pairs)), binning.index(table)
+                mixer = self.analysis.mixer(events, library, max(pairs[-1]))
+                size = len(events)
+                made = mixer.mix(np.tile(np.arange(size), len(pairs)), np.repeat(pairs, size, axis=0))[0]
+                for at, each in enumerate(
+                    [events.events(), *(made[i * size : (i + 1) * size] for i in range(len(pairs)))]
+                ):
+                    table = self.analysis.observe(each)[1]
+                    weight, index = table[WEIGHT], binning.index(table)
                     for total, power in ((counts, 0), (sums, 1), (squares, 2)):
                         total[at] += np.bincount(index, weight**power, binning.size)
         rows = slice(1, len(pairs) + 1)
@@ -83,12 +85,12 @@ class Replicas:
 
     @contextmanager
     def _replica(self, number: int, histograms: list[Histograms] | None) -> Iterator[Sharded]:
-        small = self.recipients.small and self.donors.small
         with tempfile.TemporaryDirectory() as folder:
-            parts: list[Part] = []
-            for batch in self.recipients.batches():
-                events = self._draw(self._mixer if small else self._search(batch), number, histograms)
-                parts.append(Part(events, len(events)) if small else Part.keep(events, f"{folder}/{len(parts)}"))
+            if self.data.small:
+                yield Sharded.of(self._draw(self._mixer, number, histograms))
+                return
+            drawn = (self._draw(mixer, number, histograms) for mixer in self._mixers())
+            parts = [Part.keep(events, f"{folder}/{at}") for at, events in enumerate(drawn)]
             yield Sharded(tuple(parts))
             release()
 
@@ -108,12 +110,14 @@ class Replicas:
             variables=matching.variables,
         )
 
-    def _search(self, batch: Sharded) -> Mixer:
-        return self.analysis.mixer(batch.load(), self.donors, _K)
+    def _mixers(self) -> Iterator[Mixer]:
+        library = self.data.library
+        for batch in self.data.batches():
+            yield self.analysis.mixer(batch.load(), library, _K)
 
     @cached_property
     def _mixer(self) -> Mixer:
-        return self._search(self.recipients)
+        return next(self._mixers())
 
 
 def study(replicas: Replicas, count: int, map: Mapper) -> tuple[dict[str, Bias], Scan]:
