@@ -5,27 +5,20 @@
 Both run in this process on the iterative executor, by turns; the figure is the median ratio of CPU times.
 """
 
-import os
 import statistics
 import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import awkward as ak
+from cases import SHARED, config
 from coffea import processor
 from coffea.nanoevents import NanoAODSchema
 
 from coffea_abcdnn import extract, run
 
-ROOT = Path(__file__).parents[1]
-FILES = sorted(map(str, Path(os.environ.get("ABCDNN_SHARED", ROOT.parent / "shared")).glob("data/ttjj/data_*.root")))
-CONFIG = {
-    "samples": {"data": {"files": FILES}},
-    "processor": f"{ROOT}/processors/ttjj.py:TTJets",
-    "regions": {"nj": [7, 8, 9], "nb": [2, 3]},
-    "features": ["met", "ht", "pt5", "pt6"],
-}
+FILES = sorted(map(str, SHARED.glob("data/ttjj/data_*.root")))
+CONFIG = config("ttjj")
 
 
 class Bare(processor.ProcessorABC):

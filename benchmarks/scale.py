@@ -2,24 +2,23 @@
 
     python benchmarks/scale.py
 
-The events are smeared copies of the ttjj data, about 1.3 GB in a temporary folder. Times are wall times,
+The events are smeared copies of the ttjj data, about 1.5 GB in a temporary folder. Times are wall times,
 so the machine should be idle.
 """
 
-import os
 import tempfile
 import time
 from pathlib import Path
 
 import awkward as ak
+import cases
 import numpy as np
 import uproot
 from facility import facility
 
 from coffea_abcdnn import Model, apply_model, run, storage
 
-ROOT = Path(__file__).parents[1]
-SAMPLES = Path(os.environ.get("ABCDNN_SHARED", ROOT.parent / "shared")).resolve() / "data/ttjj"
+SAMPLES = cases.SHARED / "data/ttjj"
 EVENTS_PER_FILE = 200_000
 
 
@@ -39,13 +38,7 @@ def smeared_copies(folder, count):
 
 def config(data, simulation=None, **method):
     samples = {"data": data} | ({"mc": {"files": simulation, "role": "simulation"}} if simulation else {})
-    return {
-        "samples": samples,
-        "processor": f"{ROOT}/processors/ttjj.py:TTJets",
-        "regions": {"nj": [7, 8, 9], "nb": [2, 3]},
-        "features": ["met", "ht", "pt5", "pt6"],
-        "method": {"name": "abcdnn", **method},
-    }
+    return cases.config("ttjj", **method) | {"samples": samples}
 
 
 def distributed_steps(site, files, model):

@@ -81,6 +81,7 @@ def test_names_that_yaml_would_take_for_something_else(tmp_path):
         ("role: background, xsec: 0.001, uncertainty: 0.1", "xsec: 1", "'top' needs a `role`"),
         ("role: background, xsec: 0.001, uncertainty: 0.1", "shift: jes", "Up or Down"),
         ("role: background, xsec: 0.001, uncertainty: 0.1", "shift: jesUp", "the simulation has 0"),
+        ("  top:", "  mc: {files: a, role: simulation}\n  up: {files: a, shift: jesUp}\n  top:", "no jesDown"),
         ("uncertainty: 0.1", "uncertainty: 10", "uncertainty"),
         ("method: abcdnn", "processor: mine.py", "the file and the name"),
         ("method: abcdnn", "seed: !!python/name:os.getcwd", "line 10"),

@@ -244,5 +244,7 @@ def test_a_shifted_copy_may_reread_the_nominal_files(simulated):
         return masked(events) | {"x": events.x * (2 if events.metadata["shift"] == "jesUp" else 1)}
 
     samples = {"mc": {"files": path, "role": "simulation"}, "up": {"files": path, "shift": "jesUp"}}
+    samples["down"] = {"files": path, "shift": "jesDown"}
     found = extract(config_for(data, samples=samples, processor=processor))
     assert_same(found.shifted["jesUp"], found.simulation | {"x": 2 * found.simulation["x"]})
+    assert_same(found.shifted["jesDown"], found.simulation)

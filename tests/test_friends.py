@@ -26,7 +26,7 @@ def die_once(marker):
 
 def processor(events):
     die_once(Path(events.metadata["filename"]).with_name("kill"))
-    shift = 1.02 if events.metadata["shift"] else 1
+    shift = {"jesUp": 1.02, "jesDown": 0.98, None: 1}[events.metadata["shift"]]
     return {"selected": events.y > -1, "x": shift * events.x, "nj": events.nj, "nb": events.nb}
 
 
@@ -45,7 +45,8 @@ def trained(tmp_path_factory):
     files.append(write(folder / "mc.parquet", toy_table(900, 3)))
     config = config_for(
         write(folder / "data.root", data | {"x": 1.2 * data["x"]}),
-        samples={"mc": {"files": files, "role": "simulation"}, "up": {"files": files, "shift": "jesUp"}},
+        samples={"mc": {"files": files, "role": "simulation"}}
+        | {side.lower(): {"files": files, "shift": f"jes{side}"} for side in ("Up", "Down")},
         features=["x"],
         processor=processor,
         method={"name": "abcdnn", "source": "simulation", "transform": "morph", "members": 1},
@@ -57,7 +58,7 @@ def trained(tmp_path_factory):
 
 def test_each_file_has_a_friend_with_its_rows(trained):
     _, output, friends = trained
-    assert len({friend for sample in friends.values() for friend in sample.values()}) == 6
+    assert len({friend for sample in friends.values() for friend in sample.values()}) == 9
     for source, friend in friends["mc"].items():
         events, columns = read(source), read(output / friend)
         applied = (events["y"] > -1) & (events["nj"] >= 7)

@@ -225,6 +225,10 @@ class Config(Section):
         for shift, count in simulated.items():
             if count != simulated[None]:
                 raise ValueError(f"{count} samples have `shift: {shift}`, but the simulation has {simulated[None]}.")
+        for shift in filter(None, simulated):
+            other = shift.removesuffix("Up") + "Down" if shift.endswith("Up") else shift.removesuffix("Down") + "Up"
+            if other not in simulated:
+                raise ValueError(f"There is a `shift: {shift}` but no {other}: a shift needs both sides.")
         method = self.method
         if isinstance(method, Abcdnn) and not simulated and (method.source, method.normalisation) != ("data", "abcd"):
             raise ValueError("This `source` and `normalisation` need a sample with `role: simulation`.")
