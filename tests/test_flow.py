@@ -23,8 +23,8 @@ def flow(request):
 
 def test_zero_parameters_are_the_identity(flow):
     network, parameters, z = flow
-    morphed, log_weights = network(0 * parameters, network.inputs(2 * z))
-    torch.testing.assert_close(morphed, 2 * z, atol=1e-3, rtol=0)
+    morphed, log_weights = network(0 * parameters, network.inputs(8 * z))
+    torch.testing.assert_close(morphed, 8 * z, atol=1e-3, rtol=0)
     assert not log_weights.any()
 
 
@@ -51,7 +51,7 @@ def test_tangents_equal_autograd(flow):
 def test_the_warp_returns_its_events_and_keeps_any_point_physical(seed):
     generator, size = np.random.default_rng(seed), 5000
     low, high = np.sort(30 + generator.exponential(20, (2, size)), axis=0)
-    spiked = np.where(generator.random(size) < 0.3, -1, generator.gamma(9, 10, size))
+    spiked = np.where(generator.random(size) < (0.3, 0.002)[seed % 2], -1, generator.gamma(9, 10, size))
     points = np.c_[
         high, low, generator.poisson(3, size), generator.beta(2, 2, size), spiked, generator.normal(size=size)
     ]

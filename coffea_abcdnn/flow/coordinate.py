@@ -23,9 +23,13 @@ def _normal_fraction(value: Array) -> Floats:
 
 
 def spikes(values: Array) -> Array:
-    """Values that many events share: integers, or a default such as −1."""
+    """Values that many events share: integers, or a default such as −1, even a rare one if it stands apart."""
     unique, counts = np.unique(values, return_counts=True)
-    return unique[counts >= max(10, _SPIKE * len(values))]
+    found = counts >= max(10, _SPIKE * len(values))
+    if len(unique) > 22:
+        for end, (own, neighbour, inner) in ((0, unique[[0, 1, 21]]), (-1, unique[[-1, -2, -22]])):
+            found[end] |= counts[end] >= 3 and abs(own - neighbour) > abs(neighbour - inner)
+    return unique[found]
 
 
 @dataclass(frozen=True)

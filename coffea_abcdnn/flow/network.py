@@ -22,6 +22,7 @@ from coffea_abcdnn.columns import Array
 __all__ = ["Inputs", "Layers", "Layout", "Network", "layout"]
 
 _UNITS, _STEEPNESS, _REACH = 8, 1.6, 3.0
+_FAR, _STEPS = 50, 100  # the reach of the table that inverts the units, and its entries for each unit of z
 _MODES = 5  # the shift, the log scale, and three smooth patterns of the units' biases
 # Prior widths, in units of the features' spread: rougher parameters are expected to be smaller.
 _MORPH_WIDTHS = (0.3, 0.07, 0.03, 0.015, 0.008, 0.005)
@@ -115,15 +116,14 @@ class Network:
         self._centres = _STEEPNESS * torch.linspace(-_REACH, _REACH, _UNITS, device=device)[:, None]
         angles = torch.linspace(-1, 1, _UNITS, device=device).acos()[:, None]
         self._patterns = 2 * (angles * torch.arange(2, _MODES, device=device)).cos()
-        grid = torch.linspace(-10, 10, 2001, dtype=torch.float64)
-        images = _logit_of_mean(_STEEPNESS * grid - self._centres.cpu().double())[0]
-        self._inverse = tensor(np.interp(np.linspace(-10, 10, 2001), images.numpy(), grid.numpy())).float()
+        self._inverse = tensor(_inverse_table()).float()
 
     def inputs(self, z: Tensor) -> Inputs:
         """From (members, features, events) standardised source events."""
-        z = z.clamp(-9.99, 9.99)
-        cell, fraction = (z * 100 + 1000).long(), (z * 100 + 1000).frac()
-        units = _STEEPNESS * torch.lerp(self._inverse[cell], self._inverse[cell + 1], fraction)
+        z = z.clamp(-_FAR + 0.1, _FAR - 0.1)
+        cell = (z * _STEPS).floor()
+        index = cell.long() + _FAR * _STEPS
+        units = torch.lerp(self._inverse[index], self._inverse[index + 1], z * _STEPS - cell)
         # Inputs level off, so that a stray event cannot take an extreme weight or scale.
         soft, biases = 4 * (z / 4).tanh(), self._conditioner[:, -1, :, None]
         hidden = _even_swish(biases + self._conditioner[:, :-1].mT @ z) - _even_swish((biases**2 + 0.5).sqrt())
@@ -154,6 +154,14 @@ class Network:
 
     def _log_weights(self, parameters: Tensor, inputs: Inputs) -> Tensor:
         return (parameters[:, None, len(self.feature) :] @ inputs.waves)[:, 0]
+
+
+@functools.cache
+def _inverse_table() -> Array:
+    """The argument a·u at which the untrained units return each z."""
+    grid = torch.linspace(-_FAR - 10, _FAR + 10, 20_001, dtype=torch.float64)
+    images = _logit_of_mean(grid - _STEEPNESS * torch.linspace(-_REACH, _REACH, _UNITS)[:, None])[0]
+    return np.asarray(np.interp(np.linspace(-_FAR, _FAR, 2 * _FAR * _STEPS + 1), images.numpy(), grid.numpy()))
 
 
 def _logit_of_mean(arguments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
