@@ -13,11 +13,11 @@ import itertools
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import awkward as ak
 import numpy as np
 import uproot
+from cases import SHARED
 from scipy.spatial import cKDTree
 
 from coffea_abcdnn import Binning, Hemispheres
@@ -27,7 +27,6 @@ from coffea_abcdnn.estimates.mixing.replicas import Replicas, study
 from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.hemispheres.tree import Tree
 
-SHARED = Path(os.environ.get("ABCDNN_SHARED", Path(__file__).parents[2] / "shared"))
 sys.path.append(str(SHARED / "closure"))
 MATCHINGS = {
     "published": ({"matching": "published"}, {}),

@@ -3,12 +3,14 @@
     python benchmarks/mixing_scale.py [--events 5000000] [--replicas 5] [--runs 2x1 2x0.1 1x1]
 
 The events are smeared copies of qcd_4tag, analysed as in configs/hh4b.yaml. A run is WORKERSxSHARE of the events.
-Each step is timed as a command of its own, so it includes the client's start and its loading of earlier steps.
-The table gives wall seconds and, in brackets, the CPU seconds of the busiest worker.
+The table gives wall seconds and, in brackets, the CPU seconds of the busiest worker. This process is the
+client, so its memory is the peak over the runs so far.
 """
 
 import argparse
+import logging
 import os
+import resource
 import shutil
 import tempfile
 import time
@@ -18,12 +20,12 @@ import awkward as ak
 import numpy as np
 import uproot
 import yaml
+from cases import ROOT, SHARED
 from facility import facility
 
-from coffea_abcdnn import storage
+from coffea_abcdnn import run, storage
 
-ROOT = Path(__file__).resolve().parents[1]
-SAMPLES = Path(os.environ.get("ABCDNN_SHARED", ROOT.parent / "shared")).resolve() / "data" / "fourb"
+SAMPLES = SHARED / "data" / "fourb"
 PER_FILE = 100_000
 STEPS = ("extract", "train", "mix", "inject", "replicas", "report")
 
@@ -48,11 +50,33 @@ def write_copies(folder, files):
         yield str(path)
 
 
-def timed(site, config, step):
-    """Wall seconds, the busiest worker's CPU seconds, and the client's peak memory."""
-    before = site.client.run(time.process_time)
-    seconds, memory = site.command("run", config, "-o", site.folder / "out", "--step", step)
-    return seconds, max(now - before[name] for name, now in site.client.run(time.process_time).items()), memory
+class StepClock(logging.Handler):
+    """Notes the wall time, and each worker's CPU time, whenever a step ends."""
+
+    def __init__(self, client):
+        super().__init__()
+        self.client, self.readings = client, []
+        self.read()
+
+    def read(self):
+        workers = self.client.run(time.process_time)
+        self.readings.append([time.perf_counter(), *(workers[name] for name in sorted(workers))])
+
+    def emit(self, record):
+        if record.getMessage().endswith(": done"):
+            self.read()
+
+
+def timed(site, config):
+    """For each step, the wall seconds and the busiest worker's CPU seconds."""
+    workers, log = site.client.run(os.getpid), logging.getLogger("coffea_abcdnn")
+    log.setLevel("INFO")
+    log.addHandler(clock := StepClock(site.client))
+    run(config | {"execution": {"storage": str(site.folder / "storage")}}, site.folder / "out", client=site.client)
+    log.removeHandler(clock)
+    assert site.client.run(os.getpid) == workers, "a worker was restarted"
+    spent = np.diff(clock.readings, axis=0)
+    return np.c_[spent[:, 0], spent[:, 1:].max(axis=1)]
 
 
 def main():
@@ -64,22 +88,22 @@ def main():
     config = yaml.safe_load((ROOT / "configs" / "hh4b.yaml").read_text())
     config["processor"] = f"{ROOT}/processors/hh4b.py:HH4b"
     config["method"]["replicas"] = options.replicas
-    lines = [f"| events | workers | {' | '.join(STEPS)} | all | client GB | worker GB |", "|---" * 11 + "|"]
+    print(f"| events | workers | {' | '.join(STEPS)} | all | client GB | worker GB |\n" + "|---" * 11 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         files = list(write_copies(Path(scratch), options.events // PER_FILE))
-        for run in options.runs:
-            workers, share = run.split("x")
-            chosen, folder = files[: round(len(files) * float(share))], Path(scratch, run)
+        for each in options.runs:
+            workers, share = each.split("x")
+            chosen, folder = files[: round(len(files) * float(share))], Path(scratch, each)
             signal = {"files": str(SAMPLES / "hh_4tag.root"), "role": "signal"}
             config["samples"] = {"data": {"files": chosen}, "hh": signal}
             with facility(folder, int(workers)) as site:
-                steps = np.array([timed(site, config, step) for step in STEPS])
-                times = " | ".join(f"{wall:.0f} ({cpu:.0f})" for wall, cpu, _ in (*steps, steps.sum(axis=0)))
-                sizes = f"{steps[:, 2].max():.2f} | {site.worker_peak():.2f}"
-            lines.append(f"| {len(chosen) * PER_FILE:,} | {workers} | {times} | {sizes} |")
-            print(lines[-1], flush=True)
+                steps = timed(site, config)
+                times = " | ".join(f"{wall:.1f} ({cpu:.1f})" for wall, cpu in (*steps, steps.sum(axis=0)))
+                sizes = (
+                    f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} | {site.worker_peak():.2f}"
+                )
+            print(f"| {len(chosen) * PER_FILE:,} | {workers} | {times} | {sizes} |", flush=True)
             shutil.rmtree(folder)
-    print("\n".join(lines))
 
 
 if __name__ == "__main__":

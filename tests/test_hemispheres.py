@@ -11,6 +11,7 @@ import pytest
 from coffea.nanoevents import NanoAODSchema, NanoEventsFactory
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial import cKDTree
 
 from coffea_abcdnn import Hemispheres, InputError
 from coffea_abcdnn.hemispheres import Library, write_events
@@ -89,6 +90,14 @@ def test_the_tree_equals_brute_force_with_ties_and_bans(seed, size, dimensions, 
         best = allowed[np.argsort(exact[allowed], kind="stable")][:k]
         assert labels.tolist() == [*best, *[-1] * (k - len(best))]
         assert np.array_equal(distances[: len(best)], exact[best])
+
+
+def test_a_large_tree_equals_scipys():
+    points, rows = np.random.default_rng(0).normal(size=(70_000, 3)).astype(np.float32), np.arange(70_000)
+    owners = np.stack([rows, rows], axis=1).astype(np.uint32)
+    found, squares = np.empty((2000, 5), np.int32), np.empty((2000, 5), np.float32)
+    Tree(points, rows, owners).query(points[:2000], owners[:2000], rows[:2000], found, squares)
+    assert np.array_equal(found, cKDTree(points).query(points[:2000], 6)[1][:, 1:])
 
 
 def test_published_donors_are_those_of_the_published_distance():

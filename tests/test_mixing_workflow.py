@@ -111,7 +111,7 @@ def test_chunks_file_order_duplicates_and_shards_change_nothing(tmp_path, config
     config["samples"]["data"]["files"] = [
         copy(DATA / "qcd_4tag.root", tmp_path / f"{k}.root", v) for k, v in parts.items()
     ]
-    monkeypatch.setattr(sharded, "BATCH", 1200)
+    monkeypatch.setattr(sharded, "BATCH", 500)
     result = run(config | {"execution": {"chunksize": 700}, "unblind": True}, tmp_path / "sharded")
     assert_same(result, expected)
     assert "201 duplicate" in caplog.text
