@@ -207,6 +207,11 @@ def test_chunks_their_order_and_shards_change_nothing(tmp_path):
         parts[0].mix(library=library)
 
 
+def test_parts_whose_records_have_different_names_and_types_join():
+    parts = [split(ak.with_name(JETS[:700], "Jet")), split(ak.values_astype(JETS[700:], float))]
+    assert ak.array_equal(Hemispheres.concatenate(parts).mix().Jet.pt, split(JETS).mix().Jet.pt, dtype_exact=False)
+
+
 def test_copies_of_an_event_count_as_that_event():
     events = split(ak.concatenate([JETS[:400]] * 3)).mix("training")
     events = events[events.donor2.k > 0]

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "data" / "fourb"
 FRAGILE = """
 import os, signal
+import awkward as ak
 from pathlib import Path
 from hh4b import HH4b
 
@@ -32,7 +33,9 @@ def die_in(step):
 class Fragile(HH4b):
     def jets(self, events, role):
         die_in("extract")
-        return super().jets(events, role) | {"lumi": events.luminosityBlock}
+        given = super().jets(events, role)
+        jets = ak.with_field(given["Jet"], 5, "flavour") if role == "signal" else given["Jet"]
+        return given | {"Jet": ak.with_name(jets, "Jet"), "lumi": events.luminosityBlock}
 
     def process(self, events):
         assert "lumi" in events.fields

@@ -54,7 +54,7 @@ class Halves:
             raise InputError(f"Only some of the jets have the field {min(differing)!r}. Give all the same fields.")
         return cls(
             np.concatenate([[0], np.cumsum(np.concatenate([np.diff(part.offsets) for part in parts]))]),
-            ak.concatenate([part.jets for part in parts]),
+            flat_jets.concatenate([part.jets for part in parts]),
             np.concatenate([part.tagged for part in parts]),
             np.concatenate([part.frames for part in parts]),
             np.concatenate([part.rapidity for part in parts]),

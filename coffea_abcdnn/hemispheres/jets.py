@@ -1,5 +1,6 @@
 """Between a user's awkward arrays and the flat arrays of the compiled code."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import awkward as ak
@@ -8,7 +9,19 @@ import numpy as np
 from coffea_abcdnn.columns import Array
 from coffea_abcdnn.errors import InputError
 
-__all__ = ["MAX_JETS", "events", "flatten", "jagged", "masses", "numbers", "pack", "take", "unpack", "with_fields"]
+__all__ = [
+    "MAX_JETS",
+    "concatenate",
+    "events",
+    "flatten",
+    "jagged",
+    "masses",
+    "numbers",
+    "pack",
+    "take",
+    "unpack",
+    "with_fields",
+]
 
 MAX_JETS = 255
 _MAX_ETA = 100.0
@@ -84,6 +97,11 @@ def take(flat: ak.Array, rows: Array, **replaced: Array) -> ak.Array:
 
 def with_fields(flat: ak.Array, **replaced: Array) -> ak.Array:
     return _like(flat, {name: replaced.get(name.lower(), flat[name]) for name in flat.fields})
+
+
+def concatenate(parts: Sequence[ak.Array]) -> ak.Array:
+    """Field by field, under the first part's name: records of different names would make a union."""
+    return _like(parts[0], {name: ak.concatenate([part[name] for part in parts]) for name in parts[0].fields})
 
 
 def _like(flat: ak.Array, fields: dict[str, Any]) -> ak.Array:
