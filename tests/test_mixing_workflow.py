@@ -35,10 +35,10 @@ class Fragile(HH4b):
         die_in("extract")
         given = super().jets(events, role)
         jets = ak.with_field(given["Jet"], 5, "flavour") if role == "signal" else given["Jet"]
-        return given | {"Jet": ak.with_name(jets, "Jet"), "lumi": events.luminosityBlock}
+        return given | {"Jet": ak.with_name(jets, "PtEtaPhiMLorentzVector"), "lumi": events.luminosityBlock}
 
     def process(self, events):
-        assert "lumi" in events.fields
+        assert "lumi" in events.fields and hasattr(events.Jet, "delta_r")
         if "donor1" in events.fields:
             die_in("replicas" if events.run[0] == 0 else "mix")
         return super().process(events)

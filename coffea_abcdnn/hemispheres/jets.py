@@ -18,6 +18,7 @@ __all__ = [
     "masses",
     "numbers",
     "pack",
+    "shared_with",
     "take",
     "unpack",
     "with_fields",
@@ -102,6 +103,11 @@ def with_fields(flat: ak.Array, **replaced: Array) -> ak.Array:
 def concatenate(parts: Sequence[ak.Array]) -> ak.Array:
     """Field by field, under the first part's name: records of different names would make a union."""
     return _like(parts[0], {name: ak.concatenate([part[name] for part in parts]) for name in parts[0].fields})
+
+
+def shared_with(flat: ak.Array, other: ak.Array) -> ak.Array:
+    """Only the fields that `other` has too, still with the methods that selecting fields would drop."""
+    return _like(flat, {name: flat[name] for name in other.fields if name in flat.fields})
 
 
 def _like(flat: ak.Array, fields: dict[str, Any]) -> ak.Array:

@@ -11,6 +11,7 @@ from coffea_abcdnn.estimates.mixing.analysis import INSIDE, OUTSIDE, Analysis, H
 from coffea_abcdnn.estimates.mixing.application import APPLICATION, Application
 from coffea_abcdnn.estimates.mixing.diagnostics import Survival
 from coffea_abcdnn.hemispheres import Hemispheres
+from coffea_abcdnn.hemispheres.jets import shared_with
 from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.prediction import Binning
 
@@ -37,8 +38,7 @@ def inject(
     chosen = signal.take(np.argsort(signal.keys.hashes, kind="stable")[: max(1, round(_SHARE * len(data)))])
     # Donors count as events, whatever their weight, so a signal event must weigh what a data event does.
     unit = clean.control["weight"].clip(min=0).sum() / np.count_nonzero(clean.control["weight"] > 0)
-    fields = [name for name in first.halves.jets.fields if name in chosen.halves.jets.fields]
-    halves = replace(chosen.halves, jets=chosen.halves.jets[fields])
+    halves = replace(chosen.halves, jets=shared_with(chosen.halves.jets, first.halves.jets))
     chosen = replace(chosen, halves=halves, weight=chosen.weight * (unit / np.abs(chosen.weight).mean()))
     extra = Sharded.of(chosen)
     mixed = [*recipients, extra] if any(each is data for each in recipients) else recipients
