@@ -7,30 +7,13 @@ runs are kept and reused. ABCDNN_SHARED names the folder of the samples and the 
 """
 
 import argparse
-import os
-import runpy
 import tempfile
 from pathlib import Path
 
+import cases
 import numpy as np
 
 from coffea_abcdnn import Binning, run
-
-ROOT = Path(__file__).parents[1]
-SHARED = Path(os.environ.get("ABCDNN_SHARED", ROOT.parent / "shared")).resolve()
-TRUE_YIELDS = {"ttjj": 10406, "tt_shapes": 4218, "tt_score": 10404}
-
-
-def config(case, features, seed):
-    jets = case == "ttjj"
-    return {
-        "samples": {"data": {"files": [str(SHARED / "data" / case / ("data_*.root" if jets else "data.parquet"))]}},
-        **({"processor": f"{ROOT}/processors/ttjj.py:TTJets"} if jets else {}),
-        "regions": {"nj": [7, 8, 9] if jets else [6, 7, 8], "nb": [2, 3]},
-        "features": features,
-        "method": "abcdnn",
-        "seed": seed,
-    }
 
 
 def compare(prediction, truth, scorer):
@@ -65,26 +48,24 @@ def row(case, result, truth, scorer):
     total = result.total
     return (
         f"| {case} | {covered:.1%} | {rms_error:.1%} | {rms_uncertainty:.1%} | {rms_uncertainty / rms_error:.2f} "
-        f"| {total.value:.0f} ± {total.error:.0f} | {(total.value - TRUE_YIELDS[case]) / total.error:+.1f}σ "
+        f"| {total.value:.0f} ± {total.error:.0f} | {(total.value - cases.TRUE_YIELDS[case]) / total.error:+.1f}σ "
         f"| {result.validation.verdict} |"
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(TRUE_YIELDS))
+    parser.add_argument("cases", nargs="*", default=list(cases.TRUE_YIELDS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
-    scorer = runpy.run_path(str(SHARED / "closure" / "score.py"))
+    scorer = cases.scorer()
     print("| case | bins within 2σ | RMS error | RMS uncertainty | their ratio | yield | from the truth | verdict |")
     print("|---" * 8 + "|")
     for case in options.cases:
-        truth = scorer["read"](SHARED / "data" / case / "truth.parquet")
-        features = [name for name in truth if name != "weight"]
         with tempfile.TemporaryDirectory() as scratch:
-            result = run(config(case, features, options.seed), Path(options.output or scratch, case))
-        print(row(case, result, truth, scorer), flush=True)
+            result = run(cases.config(case, options.seed), Path(options.output or scratch, case))
+        print(row(case, result, cases.truth(case), scorer), flush=True)
 
 
 if __name__ == "__main__":

@@ -198,18 +198,17 @@ def test_a_closure_of_shapes_alone_neither_tests_nor_widens_the_yield(violated):
     assert widened(prediction, held).total == prediction.total
 
 
-def test_what_the_extrapolation_covers_is_not_counted_again(violated):
-    prediction, held = violated
-    binning = Binning("x", np.linspace(18, 22, 9))
-    alone = widened(prediction, held).template(binning)
+def test_what_the_method_s_own_uncertainty_covers_is_not_counted_again(violated):
+    prediction, [_, held] = violated
+    stated = held.closure.prediction
 
     class Doubtful(EventShape):
         def template(self, binning):
-            plain = super().template(binning)
-            doubt = {"extrapolation": -0.6 * alone.shapes["nonclosure"]}
-            return Template(plain.edges, plain.values, plain.variances, doubt)
+            plain, moved = super().template(binning), binning.fill({**self.table, "x": self.table["x"] + 0.3})
+            return replace(plain, shapes={"extrapolation": moved.values - plain.values})
 
-    total = Yield(prediction.total.value, {**prediction.total.rates, "yield_extrapolation": 0.1})
-    both = widened(Prediction(total, Doubtful(prediction.shape.table)), held).template(binning)
-    np.testing.assert_allclose(both.errors(rates=False), alone.errors(rates=False))
-    assert np.hypot.reduce(list(both.rates.values())) == pytest.approx(np.hypot.reduce(list(alone.rates.values())))
+    total = Yield(stated.total.value, {"yield_extrapolation": 0.2})
+    held = [HeldOut(replace(held.closure, prediction=Prediction(total, Doubtful(stated.shape.table))))]
+    template = widened(prediction, held).template(Binning("x", np.linspace(18, 22, 9)))
+    assert validate(held, ["x"]).passed
+    assert (set(template.shapes), set(template.rates)) == (set(), {"yield_stat"})

@@ -1,7 +1,6 @@
 """A held-out region's data against its prediction."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +9,6 @@ import numpy as np
 from coffea_abcdnn.columns import Columns, Floats, effective_size, weights
 from coffea_abcdnn.prediction import Binning, Closure, Observable, Template, at_fixed_total
 from coffea_abcdnn.prediction.binning import quantile_binning, thinned
-from coffea_abcdnn.prediction.template import source_of
 from coffea_abcdnn.validation.significance import Discrepancy, discrepancy
 
 __all__ = ["Comparison", "HeldOut"]
@@ -48,11 +46,11 @@ class Comparison:
         waves, power = self._waves()
         return self._noise().test(waves * np.sqrt(power)[:, None] if modes is None else modes * np.sqrt(self.pooled))
 
-    def real_residual(self, trials: int, ignoring: Collection[str]) -> Floats:
+    def real_residual(self, trials: int) -> Floats:
         """The residual without its noise: each wave keeps the power that its signal is expected to have."""
         if len(self.pooled) == 1:
             return np.zeros(1)
-        (waves, power), noise = self._waves(), self._noise(ignoring)
+        (waves, power), noise = self._waves(), self._noise()
         signal = power * noise.test(waves * np.sqrt(power)[:, None]).real_excess(trials) / (power @ power)
         kept = np.sqrt(signal / (signal + 1)) * (waves @ noise.residual)
         return np.asarray(noise.colour @ (kept @ waves), np.float64)
@@ -63,15 +61,15 @@ class Comparison:
         cosines = np.cos(np.pi * np.outer(np.arange(size) + 0.5, np.arange(size)) / size)
         return np.linalg.qr(cosines * np.sqrt(self.pooled)[:, None]).Q.T[1:], 1 / np.arange(1, size)
 
-    def _noise(self, ignoring: Collection[str] = ()) -> "_Whitened":
+    def _noise(self) -> "_Whitened":
         predicted, pooled = self.predicted, self.pooled
         stretch = pooled / predicted.values.clip(pooled / 2, pooled * 2)
         stretch = np.outer(stretch, stretch)
-        shapes = {name: shift for name, shift in predicted.shapes.items() if source_of(name) not in ignoring}
         ensemble = predicted.spread if predicted.members > 1 else None
-        exact = replace(predicted, shapes=shapes, spread=predicted.spread if ensemble is None else None)
+        exact = replace(predicted, spread=predicted.spread if ensemble is None else None)
         counting = (self.observed.variances + self.unit * (pooled - self.observed.values)).clip(min=self.unit**2)
-        known = exact.covariance(rates=False) * stretch + np.diag(counting)
+        noise = replace(exact, shapes={}).covariance(rates=False)  # systematic shifts keep their direction
+        known = exact.covariance(rates=False) + noise * (stretch - 1) + np.diag(counting)
         if self.shared is not None:
             known = _positive_definite(known - (self.shared + self.shared.T) * np.sqrt(stretch), counting)
         known = at_fixed_total(known, pooled)
@@ -136,11 +134,11 @@ class HeldOut:
         """Observed over predicted yield, less one."""
         return self.observed / self.closure.prediction.total.value - 1
 
-    def test_yield(self, ignoring: Collection[str] = ()) -> Discrepancy:
+    def test_yield(self) -> Discrepancy:
         """In units of the predicted yield."""
         total = self.closure.prediction.total
         pooled = max((self.observed + total.value) / 2, self._unit)
-        relative = math.hypot(*(rate for name, rate in total.rates.items() if name not in ignoring))
+        relative = math.hypot(*total.rates.values())
         counting = max(self._squares + self._unit * (pooled - self.observed), self._unit**2)
         variance = (counting + (relative * pooled) ** 2) / total.value**2
         return discrepancy(np.array([self.excess]), np.array([[variance]]))

@@ -9,28 +9,32 @@ from scipy.interpolate import PchipInterpolator
 
 from coffea_abcdnn.columns import Columns, Floats
 from coffea_abcdnn.prediction import Binning, Prediction, Shape, Template, Yield
-from coffea_abcdnn.prediction.template import source_of
 from coffea_abcdnn.validation.comparison import HeldOut
 
 __all__ = ["widened"]
 
-# The method's own doubt about its extrapolation is the same doubt that a closure measures, not noise.
-_SHAPE_DOUBT, _YIELD_DOUBT = "extrapolation", "yield_extrapolation"
 # A band of exactly the residual's size would cover the same fault only half of the time, and
 # the signal region lies further from the data than a held-out one.
 _MARGIN = 1.5
 
 
 def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
-    """With the nuisance parameters `nonclosure` and `yield_nonclosure`, each from its worst region."""
+    """With the nuisance parameters `nonclosure` and `yield_nonclosure`, each from its worst region.
+
+    They hold only what the held-out prediction's own uncertainty leaves unexplained, so that neither
+    noise nor the method's doubt about its extrapolation counts twice.
+    """
     if not held_out:
         return prediction
     total = prediction.total
     tested = [held for held in held_out if held.has_yield]
-    found = ((held.test_yield([_YIELD_DOUBT]).real_excess(len(tested)), held.excess) for held in tested)
-    squared, excess = max(found, default=(0.0, 0.0))
-    if (squared := _MARGIN**2 * squared - total.rates.get(_YIELD_DOUBT, 0.0) ** 2) > 0:
-        total = Yield(total.value, {**total.rates, "yield_nonclosure": math.copysign(math.sqrt(squared), excess)})
+    squared, excess = max(
+        ((held.test_yield().real_excess(len(tested)), held.excess) for held in tested), default=(0, 0)
+    )
+    if squared:
+        total = Yield(
+            total.value, {**total.rates, "yield_nonclosure": math.copysign(_MARGIN * math.sqrt(squared), excess)}
+        )
     return Prediction(total, _Widened(prediction.shape, [held for held in held_out if held.has_shape]))
 
 
@@ -51,17 +55,13 @@ class _Widened(Shape):
         usable = (held for held in self.held_out if callable(observable) or observable in held.closure.observed)
         comparisons = (held.compare_quantiles(observable) for held in usable)
         shifts = (
-            _transferred(each.real_residual(len(self.held_out), [_SHAPE_DOUBT]), each.predicted.values, contents)
+            _transferred(each.real_residual(len(self.held_out)), each.predicted.values, contents)
             for each in comparisons
         )
         shift = _MARGIN * max(shifts, key=lambda each: each**2 @ metric, default=np.zeros_like(contents))
-        squared = shift**2 @ metric
-        doubts = (doubt for name, doubt in template.shapes.items() if source_of(name) == _SHAPE_DOUBT)
-        covered = math.hypot(*((doubt * shift) @ metric for doubt in doubts))  # along the shift, times its length
-        if squared <= max(covered, 1e-18 * contents.sum()):
+        if shift**2 @ metric <= 1e-18 * contents.sum():
             return template
-        rest = shift * math.sqrt(1 - (covered / squared) ** 2)
-        return replace(template, shapes={**template.shapes, "nonclosure": rest})
+        return replace(template, shapes={**template.shapes, "nonclosure": shift})
 
 
 def _transferred(residual: Floats, predicted: Floats, contents: Floats) -> Floats:
