@@ -103,6 +103,17 @@ def test_default_bins_are_few_and_populated(seed, size, magnitude, kind):
     assert counts.min() >= min(size, 10)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_default_bins_follow_the_tail_toward_a_signal(sign):
+    table = {"x": sign * np.random.default_rng(2).exponential(50, 40_000)}
+    far, near = ({"x": np.full(9, sign * centre)} for centre in (1000.0, 100.0))
+    plain, extended = (default_binning("x", table, signals=signals) for signals in ([], [near, far]))
+    assert default_binning("x", table, signals=[near]).edges.tolist() == plain.edges.tolist()
+    assert plain.fill(table).values[plain.index(far)[0]] > 150
+    assert 10 <= extended.fill(table).values[extended.index(far)[0]] < 25
+    assert extended.fill(table).values.min() >= 10
+
+
 def test_what_the_user_says_about_bins_stands():
     table = {"x": np.arange(100.0) / 7}
     assert default_binning("x", table, bins=2, range=(0, 4)).edges.tolist() == [0, 2, 4]

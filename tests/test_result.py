@@ -97,6 +97,12 @@ def test_contamination_is_signal_over_what_the_method_learns_from(result):
         assert region["contamination"][MARKUP] == pytest.approx(700 / 30_000, rel=0.12)
 
 
+def test_a_signal_in_the_overflow_is_pointed_out(result):
+    assert not any("beyond the bins" in remark for remark in result.remarks)
+    short = replace(result, binnings={"x": Binning("x", [-1, 0, 1])})
+    assert short.remarks[-1].startswith(f"100% of the signal {MARKUP} lies beyond the bins of x")
+
+
 def test_a_loaded_result_bins_any_observable_as_the_original(result, folder, tmp_path):
     loaded = Result.load(folder)
     assert loaded.summary() == result.summary()

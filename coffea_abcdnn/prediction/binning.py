@@ -1,7 +1,7 @@
 """Bins for an observable whose user gave none."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ __all__ = ["default_binning", "quantile_binning", "thinned"]
 _MOST_BINS = 20
 _LEAST_EVENTS = 10  # effective events in a bin, below which its error is far from Gaussian
 _SPIKE = 0.01  # the share of events at one value that makes it a default, such as -1
+_BEYOND = 0.05  # the share of a signal outside the range that makes it worth extending
 _TAILS = np.array([0.002, 0.995])
 
 
@@ -31,11 +32,13 @@ def default_binning(
     bins: int | Sequence[float] | None = None,
     range: Sequence[float] | None = None,
     label: str = "",
+    signals: Iterable[Columns] = (),
 ) -> Binning:
     """Complete what the user said about a binning, from predicted or control-region events.
 
     Left to itself it gives up to 20 bins with round edges, centred on the values of an integer.
     A spike at either end gets a bin of its own, and bins with under ten events are merged.
+    Where one of the `signals` lies beyond the range, bins follow that tail as far as the events reach.
     """
     if bins is not None and not isinstance(bins, int):
         return Binning(observable, np.asarray(bins, np.float64), label)
@@ -48,7 +51,11 @@ def default_binning(
         raise InputError("There are no events to choose bins from: give the bin edges.")
     edges = _edges(values, weight, bins)
     if bins is None:
-        edges = _merged(edges, values, weight * effective_size(weight) / weight.sum(), _LEAST_EVENTS)
+        counts = weight * effective_size(weight) / weight.sum()
+        sought = [_finite(observable, thinned(signal)) for signal in signals]
+        edges = _toward_signals(edges, values, counts, sought)
+        edges = -_toward_signals(-edges[::-1], -values, counts, [(-x, w) for x, w in sought])[::-1]
+        edges = _merged(edges, values, counts, _LEAST_EVENTS)
     return Binning(observable, edges, label)
 
 
@@ -103,6 +110,19 @@ def _edges(values: Array, weight: Array, bins: int | None) -> Floats:
         last = min(np.nextafter(edges[-1], np.inf) if edges[-1] == high else edges[-1], distinct[-1])
         edges = np.r_[edges[:-1], last, last + width]
     return np.unique(edges)
+
+
+def _toward_signals(edges: Floats, values: Floats, counts: Floats, signals: Sequence[tuple[Floats, Floats]]) -> Floats:
+    """Split the overflow, if a signal is in it, down to a last bin that is just populated."""
+    if not any(weight[found > edges[-1]].sum() > _BEYOND * weight.sum() for found, weight in signals):
+        return edges
+    tails = 1.1 * _LEAST_EVENTS * 3.0 ** np.arange(4)
+    cuts = np.unique(weighted_quantiles(values, counts, (1 - tails / counts.sum()).clip(min=0)))
+    width = edges[-1] - edges[-2]
+    cuts = np.unique(
+        edges[-1] + width * np.floor((cuts[(cuts >= edges[-1]) & (cuts < values.max())] - edges[-1]) / width)
+    )
+    return np.unique(np.r_[edges, cuts, cuts[-1:] + width])
 
 
 def _round_edges(low: float, high: float, count: int, *, whole: bool) -> Floats:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from coffea_abcdnn.columns import Columns
+from coffea_abcdnn.columns import Columns, weights
 from coffea_abcdnn.errors import InputError, suggest
 from coffea_abcdnn.prediction import Background, Binning, Estimate, Prediction, Template, Yield
 from coffea_abcdnn.regions import Regions
@@ -16,6 +16,8 @@ from coffea_abcdnn.validation.nonclosure import widened
 from coffea_abcdnn.validation.verdict import Validation, validate
 
 __all__ = ["Assessment", "SignalRegion", "region_title"]
+
+_MOST_BEYOND = 0.25  # the share of a signal in the overflow that is worth a remark
 
 
 def region_title(name: str) -> str:
@@ -113,6 +115,15 @@ class Assessment:
         if shares:
             share, name, label = max(shares)
             remarks.append(f"The largest signal contamination is {share:.2%}, by {name} in {label}.")
+        binning = self.binnings[self.observable]
+        for name, events in (each for region in self.signal_regions.values() for each in region.signals.items()):
+            values, weight = binning.values(events), abs(weights(events))
+            beyond = weight[(values < binning.edges[0]) | (values > binning.edges[-1])].sum()
+            if beyond > _MOST_BEYOND * weight.sum():
+                remarks.append(
+                    f"{beyond / weight.sum():.0%} of the signal {name} lies beyond the bins of {self.observable}, and is "
+                    "fitted in the outer ones. Give `bins` that reach it if the prediction has events there."
+                )
         return remarks
 
     def region_name(self, region: str | None) -> str:
