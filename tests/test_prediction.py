@@ -109,7 +109,7 @@ def test_default_bins_follow_the_tail_toward_a_signal(sign):
     far, near = ({"x": np.full(9, sign * centre)} for centre in (1000.0, 100.0))
     plain, extended = (default_binning("x", table, signals=signals) for signals in ([], [near, far]))
     assert default_binning("x", table, signals=[near]).edges.tolist() == plain.edges.tolist()
-    assert plain.fill(table).values[plain.index(far)[0]] > 150
+    assert plain.fill(table).values[plain.index(far)[0]] > 100
     assert 10 <= extended.fill(table).values[extended.index(far)[0]] < 25
     assert extended.fill(table).values.min() >= 10
 

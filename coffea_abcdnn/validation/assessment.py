@@ -121,8 +121,8 @@ class Assessment:
             beyond = weight[(values < binning.edges[0]) | (values > binning.edges[-1])].sum()
             if beyond > _MOST_BEYOND * weight.sum():
                 remarks.append(
-                    f"{beyond / weight.sum():.0%} of the signal {name} lies beyond the bins of {self.observable}, and is "
-                    "fitted in the outer ones. Give `bins` that reach it if the prediction has events there."
+                    f"{beyond / weight.sum():.0%} of the signal {name} lies beyond the bins of {self.observable}, "
+                    "and is fitted in the outer ones. Give `bins` that reach it if the prediction has events there."
                 )
         return remarks
 
