@@ -8,13 +8,14 @@ feature, and the exact MMD at σ = 0.5, 1 and 2. A few hundred of its steps are 
 
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import cases
 import torch
 from torch import nn
 
-from coffea_abcdnn import Regions, extract
+from coffea_abcdnn import Model, Regions, extract
 from coffea_abcdnn.estimates.stages import Stages
 from coffea_abcdnn.estimates.target import Target
 from coffea_abcdnn.flow.morph import Training
@@ -63,17 +64,31 @@ def member_seconds():
     return time.process_time() - start
 
 
+def applying(model):
+    """CPU seconds to apply a model to the ttjj control regions, and to read and select them: the best of five."""
+
+    def best(function):
+        return min(timeit.repeat(function, timer=time.process_time, number=1, repeat=5))
+
+    data = extract(cases.config("ttjj")).data
+    return best(lambda: model.apply(data)), best(lambda: extract(cases.config("ttjj")))
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         # First, while this process is small: a child's peak memory starts from its parent's.
         folder = Path(scratch, "run")
         whole, peak = cases.run_command(cases.config("ttjj", members=1), folder)
         error = cases.scorer()["shape_error"](cases.scorer()["read"](folder / "events"), cases.truth("ttjj"))
+        applied, read = applying(Model.load(folder / "model.safetensors"))
     recipe, member = recipe_seconds(), member_seconds()
     print("| | CPU s | recipe ÷ this |\n|---|---|---|")
     print(f"| the paper's recipe | {recipe:.0f} | 1 |")
     print(f"| training one member | {member:.1f} | {recipe / member:.0f} |")
     print(f"| whole run, one member: {peak:.2f} GB, shape error {error:.1%} | {whole:.1f} | {recipe / whole:.0f} |")
+    print(
+        f"\nApplying the model takes {applied:.2f} s, {applied / read:.2f} of the time to read and select its events."
+    )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from coffea_abcdnn.abcd import check_layout, extended_abcd, held_out
 from coffea_abcdnn.columns import concatenate, weights
@@ -112,6 +113,19 @@ def test_one_control_interpolates_a_window_and_sums_an_open_tail(signal, expecte
     regions = Regions.grid({"n": range(6)}, {"signal": {"n": signal}})
     table = table_of(1000 * 0.6 ** np.arange(6), ["n"])
     assert yields(table, regions, refined=True).total.value == pytest.approx(1000 * expected)
+
+
+@pytest.mark.parametrize("edges", [[70, 110, 140, 180], [60, 110, 140, 250], [60, 110, 140, 300, 400]])
+@pytest.mark.parametrize("law", [stats.expon(60, 40), stats.pareto(3, scale=60)])
+def test_a_window_between_wide_bins_of_a_falling_spectrum(edges, law):
+    mass = law.ppf((np.arange(100_000) + 0.5) / 100_000)
+    regions = Regions.grid({"mass": edges}, {"signal": {"mass": 110}})
+    total = yields({"mass": mass, "x": mass}, regions, refined=True).total
+    assert total.value == pytest.approx(
+        100_000 * (law.cdf(140) - law.cdf(110)), abs=min(1.5 * total.error, 0.02 * total.value)
+    )
+    assert total.error < 0.08 * total.value
+    assert not held_out(regions)[1]  # Every other bin is at an end or far wider, and so harder to predict.
 
 
 def test_a_rising_count_cannot_be_summed_into_an_open_bin():

@@ -131,6 +131,8 @@ def test_a_background_of_a_fifth_is_subtracted(predict):
     known = weighted(minor_background(generator, SIZE), 0.25)
     prediction = predict(Samples(data, backgrounds={"top": Background(known, 0.1)}))
     check(prediction, jets, XY, limit=0.07)
+    events = prediction.events()
+    np.testing.assert_array_equal(events["subtracted"], events["weight"] < 0)
     assert shape_error(predict(data).events(), truth_of(jets, GRID), XY) > 0.12
 
     # The named variation is what a wrong normalisation really does.

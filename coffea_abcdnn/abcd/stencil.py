@@ -70,6 +70,20 @@ class Stencil:
     def reach(self) -> int:
         return sum(abs(index - bins[-1]) for bins in self.bins for index in bins)
 
+    def is_harder_than(self, other: "Stencil", regions: Regions) -> bool:
+        """Of a lower order or, along a lone control, with no far side, no end, or a much longer way to go."""
+        if len(self.axes) > 1:
+            return self.size < other.size
+        (one_sided, span), (other_one_sided, other_span) = self._gap(regions), other._gap(regions)
+        return one_sided > other_one_sided or span > 2.5 * other_span
+
+    def _gap(self, regions: Regions) -> tuple[bool, float]:
+        """Whether the known bins lie on one side only, and the length that they leave unknown."""
+        (*known, own), edges = self.bins[self.axes[0]], [*list(regions.edges.values())[self.axes[0]], math.inf]
+        first = max((index + 1 for index in known if index < own), default=own)
+        last = min((index for index in known if index > own), default=own + 1)
+        return not min(known) < own < max(known), edges[last] - edges[first]
+
     def powers(self, regions: Regions) -> Floats:
         """The power of each cell of the grid, with bins taken at their centres."""
         centres = [
@@ -108,8 +122,8 @@ def check_layout(regions: Regions) -> None:
 def held_out(regions: Regions) -> tuple[Regions, bool] | None:
     """The layout that best rehearses the prediction on a control region, if there is one.
 
-    The flag says whether its yield comes from a formula of the signal region's own order. A lower
-    order misses a correlation that the real prediction allows for, so its yield would test nothing.
+    The flag says whether its yield is no harder to predict than the signal region's. A formula of
+    lower order, say, misses a correlation that the real prediction allows for, and would test nothing.
     """
     signal = [cell for cells in regions.signal.values() for cell in cells]
     real, at = Stencil.of(regions, signal[-1]), np.array([regions.position(cell) for cell in signal])
@@ -121,5 +135,5 @@ def held_out(regions: Regions) -> tuple[Regions, bool] | None:
     for cell in sorted(regions.control, key=distance)[: 4 * len(real.bins)]:
         stencil = Stencil.find(regions.holding_out(cell), cell)
         if stencil and stencil.axes == real.axes:
-            found.append((regions.holding_out(cell), stencil.size >= real.size))
+            found.append((regions.holding_out(cell), not stencil.is_harder_than(real, regions)))
     return max(found, key=lambda entry: entry[1], default=None)

@@ -1,31 +1,31 @@
 """Signal-region yields, with the bins at their centres and at the controls' true values."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from coffea_abcdnn.abcd.formula import exponents
+from coffea_abcdnn.abcd.spectrum import Quadrature, Spectrum, over_bin
 from coffea_abcdnn.abcd.stencil import Stencil
 from coffea_abcdnn.columns import Array, Floats
 from coffea_abcdnn.levels import Levels, bin_centres
 
 __all__ = ["Extrapolation"]
 
-_TAIL_BINS = 200
-
 
 @dataclass(frozen=True)
 class Extrapolation:
     """Extended ABCD into one cell of the user's grid, resolved into its fine cells.
 
-    Counts have the fine cells on their last axis. With `ratios` they are data over simulation:
-    they are averaged with those weights where counts would be summed, and have no density.
+    Counts are (trials, fine cells). `simulated` has the simulation's count in each fine cell: with
+    it, the ratio of data to simulation is extrapolated instead.
     """
 
     levels: Levels
     cell: int
     stencil: Stencil
-    ratios: Floats | None = None
+    simulated: Floats | None = None
 
     @property
     def children(self) -> Array:
@@ -34,7 +34,7 @@ class Extrapolation:
     def textbook(self, counts: Floats) -> Floats:
         """The published formula on the user's bins, shared out over the fine cells."""
         if len(self.stencil.axes) == 1:
-            return self._along_one_control(counts, len(self.stencil.bins[self.stencil.axes[0]]) - 1)
+            return self._along_one_control(counts, lower=False)
         centres = [bin_centres(edges) for edges in self.levels.coarse.edges.values()]
         own = [bins == chosen[-1] for bins, chosen in zip(self.levels.bins, self.stencil.bins, strict=True)]
         positions = [at[list(bins)] for at, bins in zip(centres, self.stencil.bins, strict=True)]
@@ -44,7 +44,7 @@ class Extrapolation:
     def alternative(self, counts: Floats) -> Floats:
         """Extrapolated to each fine cell's true position; along a lone control, to one order less."""
         if len(self.stencil.axes) == 1:
-            return self._along_one_control(counts, max(2, len(self.stencil.bins[self.stencil.axes[0]]) - 2))
+            return self._along_one_control(counts, lower=True)
         predicted = []
         for child in self.children:
             own = self._own(child)
@@ -71,32 +71,36 @@ class Extrapolation:
     def _product(self, counts: Floats, own: list[Array], positions: list[Array]) -> Floats:
         members = self._members(own)
         logs, powers = np.log(counts @ members[:-1].T), exponents(positions).ravel()[:-1]
-        if self.ratios is None:
+        if self.simulated is None:
             return np.asarray(np.exp(logs @ powers), np.float64)
-        simulated = members @ self.ratios
+        simulated = members @ self.simulated
         return np.asarray(np.exp((logs - np.log(simulated[:-1])) @ powers) * simulated[-1], np.float64)
 
-    def _along_one_control(self, counts: Floats, points: int) -> Floats:
-        """A polynomial through ln(density) in the nearest bins, summed over each fine cell."""
-        [axis] = self.stencil.axes
-        coarse, fine = (list(each.edges.values())[axis] for each in (self.levels.coarse, self.levels.fine))
-        used = np.array(self.stencil.bins[axis][:points])
-        known, width = bin_centres(coarse)[used], np.diff(coarse)[used]
+    def _along_one_control(self, counts: Floats, *, lower: bool) -> Floats:
+        """From the nearest fine bins: a cubic across a window, and a parabola beyond the last bin."""
+        [axis], fine = self.stencil.axes, self.levels.fine
+        edges, positions = [*list(fine.edges.values())[axis], np.inf], list(self.levels.positions.values())[axis]
+        usable = np.flatnonzero(np.isin(self.levels.bins[axis], self.stencil.bins[axis][:-1]))
+        own = np.flatnonzero(self.levels.bins[axis] == self.stencil.bins[axis][-1])[0]
+        below, above = usable[usable < own], usable[usable > own]
+        reach, degree = (3, 3) if len(below) and len(above) else (5, 2)
+        used = np.r_[below[-reach:], above[:reach]]
+        degree = max(1, min(degree, len(used) - 1) - lower)
+
+        def quadrature(cell: int) -> Quadrature:
+            index = fine.position(cell)[axis]
+            if self.simulated is None:
+                return over_bin(edges[index], edges[index + 1])
+            return Quadrature(positions[[index]], self.simulated[[cell]])
+
         predicted = []
         for child in self.children:
-            members, index = self._members(self._own(child)), self.levels.fine.position(child)[axis]
-            low, high = fine[index], (*fine, np.inf)[index + 1]
-            sizes = width if self.ratios is None else members[:points] @ self.ratios
-            density = np.log(counts @ members[:points].T / sizes)
-            if self.ratios is not None or np.isfinite(high - low):
-                at = bin_centres(fine)[index]
-                size = high - low if self.ratios is None else self.ratios[child]
-                predicted.append(size * np.exp(density @ exponents([np.r_[known, at]])[:-1]))
-                continue
-            start, step = (low, width[0]) if np.isfinite(low) else (high, -width[0])
-            tail = [exponents([np.r_[known, start + (k + 0.5) * step]])[:-1] for k in range(_TAIL_BINS)]
-            # A parabola may turn up again, so the fall from bin to bin is never allowed to slow down.
-            slopes = np.minimum.accumulate(np.diff(density @ np.transpose(tail), prepend=density[..., :1]), axis=-1)
-            total = width[0] * np.exp(density[..., :1] + slopes.cumsum(-1).clip(max=50)).sum(-1)
-            predicted.append(np.where(slopes[..., -1] < 0, total, np.nan))
+            index = fine.position(child)[axis]
+            cells = child + (used - index) * math.prod(fine.shape[axis + 1 :])
+            spectrum = Spectrum([quadrature(cell) for cell in cells], counts[:, cells], degree)
+            low, high = edges[index : index + 2]
+            if self.simulated is not None or np.isfinite(high - low):
+                predicted.append(spectrum.count(quadrature(child)))
+            else:
+                predicted.append(spectrum.tail(low, 1) if np.isfinite(low) else spectrum.tail(high, -1))
         return np.stack(predicted, -1)

@@ -1,9 +1,11 @@
 """`method: abcdnn` (arXiv:2008.03636): a flow for the shape, and extended ABCD for the yield."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from coffea_abcdnn.abcd import check_layout, held_out
 from coffea_abcdnn.columns import WEIGHT, Columns, Floats, scaled, take, weights
@@ -11,7 +13,8 @@ from coffea_abcdnn.errors import InputError, suggest
 from coffea_abcdnn.estimates.normalisation import Normalisation, cell_sums, normalise
 from coffea_abcdnn.estimates.stages import LEAST_EVENTS, Stages
 from coffea_abcdnn.estimates.target import Target, check_filled, in_cells, needed_columns
-from coffea_abcdnn.flow.morph import MapLike, Training, choose_device
+from coffea_abcdnn.flow.morph import Training
+from coffea_abcdnn.flow.schedule import MapLike, choose_device
 from coffea_abcdnn.flow.warp import Bounds
 from coffea_abcdnn.levels import Levels
 from coffea_abcdnn.model import Model
@@ -43,6 +46,14 @@ def check_size(regions: Regions, features: Sequence[str]) -> None:
     check_layout(regions)
 
 
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """More gain nothing on these thin matrices, and spin on a busy machine."""
+    with threadpool_limits(1, "blas"):
+        yield
+
+
+@_one_blas_thread()
 def estimate_abcdnn(
     samples: Samples,
     regions: Regions,
@@ -76,6 +87,8 @@ def estimate_abcdnn(
         if samples.simulation is None:
             raise InputError("This `source` or `normalisation` needs a sample with `role: simulation`.")
         simulation = _simulated(samples.simulation, regions, features, "the simulation")
+    if samples.shifted and source != "simulation":
+        raise InputError("Shifted simulation is used only with `source: simulation`.")
     systematics = {name.removesuffix("Up").removesuffix("Down") for name in samples.shifted}
     if missing := {name + side for name in systematics for side in ("Up", "Down")} - set(samples.shifted):
         raise InputError(f"The shifted simulation {min(missing)!r} is missing: each shift needs both Up and Down.")
@@ -103,7 +116,7 @@ def estimate_abcdnn(
     stages = fit(0, target.events, levels)
     model = stages.model(target.events, yields)
     shapes = {name: stages.pool.shape(each, _ROWS) for name, each in yields.items()}
-    estimate, corrects = _with_plots(Estimate({}), stages, model, target, yields), stages.corrects
+    estimate = _with_plots(Estimate({}), stages, model, target, yields)
     for turn, (nuisance, (_, size)) in enumerate(target.uncertainties.items(), 1):
         # Subtracting less is always possible, and a large step stands clear of the retraining's noise.
         sigmas = -min(3, 0.9 / size)
@@ -113,7 +126,7 @@ def estimate_abcdnn(
             shapes[name] = replace(shape, varied={**shape.varied, nuisance: copy})
     predictions = {}
     for name, shape in shapes.items():
-        shifted = _shifted(samples.shifted, model, name) if corrects else {}
+        shifted = _shifted(samples.shifted, model, name)
         total = _with_shifts(yields[name].total, shifted) if normalisation != "abcd" else yields[name].total
         predictions[name] = Prediction(total, replace(shape, shifted=shifted))
     closures = []
@@ -204,5 +217,6 @@ def _with_plots(
 
 
 def _quantile_curves(before: Floats, after: Floats) -> Floats:
-    groups = np.array_split(np.argsort(before), min(30, len(before)))
-    return np.array([[np.median(before[rows]), *np.quantile(after[rows], [0.16, 0.5, 0.84])] for rows in groups]).T
+    count = min(30, len(before))
+    groups = np.argsort(before[: len(before) // count * count]).reshape(count, -1)
+    return np.vstack([np.median(before[groups], axis=1), np.quantile(after[groups], [0.16, 0.5, 0.84], axis=1)])

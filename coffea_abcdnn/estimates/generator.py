@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, Floats, concatenate, length, take
+from coffea_abcdnn.columns import WEIGHT, Array, Columns, Floats, concatenate, length, take
 from coffea_abcdnn.estimates.ensemble import Copies, EnsembleShape
 from coffea_abcdnn.estimates.normalisation import Normalisation
+from coffea_abcdnn.estimates.target import labels
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.morph import REPLICAS, Morph, Trained
 from coffea_abcdnn.model import assign
@@ -67,7 +68,7 @@ class Generator:
         windows = [(np.arange(each) + member * each) % size for member in range(self._members)]
         table = concatenate(self._run(_Draw(m, own, self._unchanged, shares), shares) for m, own in enumerate(windows))
         sources = np.concatenate(windows).astype(np.int32)
-        table |= take({name: self._table[name] for name in IDENTITY}, sources)
+        table |= take(labels(self._table), sources)
         short = min(each, rows // _COPY_SHARE)
 
         def copies(kind: str, tilts: Floats) -> Copies:

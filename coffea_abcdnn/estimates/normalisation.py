@@ -58,9 +58,9 @@ def normalise(
     def predict(cell: int) -> Floats:
         """(nominal, textbook, alternative; trials; fine cells)."""
         stencil, rows = Stencil.of(levels.coarse, cell), []
-        for number, ratios in enumerate(simulated):
-            ways, tried = Extrapolation(levels, cell, stencil, ratios), trials[:1] if number else trials
-            with np.errstate(invalid="ignore", divide="ignore"):
+        for number, reference in enumerate(simulated):
+            ways, tried = Extrapolation(levels, cell, stencil, reference), trials[:1] if number else trials
+            with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
                 rows.append(np.stack([ways.textbook(tried), ways.alternative(tried)]))
         textbook, alternative = both = np.concatenate(rows, axis=1)
         if not (np.isfinite(both) & (both > 0)).all():

@@ -11,9 +11,10 @@ from coffea_abcdnn.levels import cell_sizes
 from coffea_abcdnn.prediction import Samples
 from coffea_abcdnn.regions import Regions
 
-__all__ = ["Target", "check_filled", "in_cells", "needed_columns"]
+__all__ = ["Target", "check_filled", "in_cells", "labels", "needed_columns"]
 
-_ORIGIN = "subtracted sample"
+SUBTRACTED = "subtracted"
+"""A column that numbers the subtracted backgrounds from 1, and is 0 for data. It exists only if there are any."""
 
 
 def needed_columns(table: Columns, names: Iterable[str], sample: str) -> Columns:
@@ -27,6 +28,11 @@ def needed_columns(table: Columns, names: Iterable[str], sample: str) -> Columns
         zip(IDENTITY, (np.zeros(count, np.uint32), np.zeros(count, np.uint32), np.arange(count)), strict=True)
     )
     return kept | {name: table.get(name, default) for name, default in numbered.items()}
+
+
+def labels(table: Columns) -> Columns:
+    """The columns that name each row's source event."""
+    return {name: table[name] for name in (*IDENTITY, SUBTRACTED) if name in table}
 
 
 def in_cells(table: Columns, regions: Regions, cells: Iterable[int]) -> Columns:
@@ -63,12 +69,14 @@ class Target:
     def of(cls, samples: Samples, regions: Regions, features: Iterable[str]) -> "Target":
         """Nothing from a signal region gets past this call."""
         names = dict.fromkeys([*features, *regions.edges])
+        if reserved := {SUBTRACTED, WEIGHT, *IDENTITY} & set(names):
+            raise InputError(f"The name {min(reserved)!r} is reserved: give that feature or control another.")
         parts = {"data": samples.data} | {f"background {key}": each.events for key, each in samples.backgrounds.items()}
         tables = []
         for number, (sample, events) in enumerate(parts.items()):
             table = needed_columns(in_cells(events, regions, regions.control), names, sample)
-            origin = np.full(length(table), number, np.int16)
-            tables.append({**table, WEIGHT: -table[WEIGHT] if number else table[WEIGHT], _ORIGIN: origin})
+            origin = {SUBTRACTED: np.full(length(table), number, np.int16)} if samples.backgrounds else {}
+            tables.append({**table, WEIGHT: -table[WEIGHT] if number else table[WEIGHT], **origin})
         events = concatenate(tables) if samples.backgrounds else tables[0]
         check_filled(events, regions, regions.control, "data")
         numbered = enumerate(samples.backgrounds.items(), 1)
@@ -80,7 +88,7 @@ class Target:
     def varied(self, name: str, sigmas: float = 1) -> Floats:
         """The weights with one background's normalisation moved."""
         number, size = self.uncertainties[name]
-        return weights(self.events) * np.where(self.events[_ORIGIN] == number, 1 + sigmas * size, 1)
+        return weights(self.events) * np.where(self.events[SUBTRACTED] == number, 1 + sigmas * size, 1)
 
     def output(self, features: Iterable[str]) -> Columns:
-        return {name: self.events[name] for name in (*features, *IDENTITY, WEIGHT)}
+        return {name: self.events[name] for name in (*features, WEIGHT)} | labels(self.events)

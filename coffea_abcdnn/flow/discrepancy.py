@@ -21,9 +21,10 @@ __all__ = ["Discrepancy", "Source", "chunks", "draw_frequencies"]
 _RIDGE = 1e-3
 
 
-def draw_frequencies(features: int, generator: np.random.Generator) -> Array:
+def draw_frequencies(features: int, events: float, generator: np.random.Generator) -> Array:
     """(features + 1, n), with the phases last. They mix Gaussian kernels from half a spread wide upward."""
     count = int(np.clip(64 * features - 32 * (features < 4), 32, 256) + 32 * np.clip(features - 4, 0, 16))
+    count = int(min(count, 64 + events / 8))
     frequencies = random_directions(generator, features, count) * generator.uniform(0.4, 2.5, count)
     return np.vstack([frequencies, generator.uniform(0, 2 * np.pi, count)])
 

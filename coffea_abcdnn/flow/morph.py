@@ -1,9 +1,8 @@
 """A trained ensemble, and how to make one from raw events."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +15,15 @@ from coffea_abcdnn.flow.discrepancy import chunks
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.frames import Moments, whitening
 from coffea_abcdnn.flow.network import Network
-from coffea_abcdnn.flow.train import Fitted, Member, Problem, train
+from coffea_abcdnn.flow.schedule import MapLike, one_thread, train_members
+from coffea_abcdnn.flow.train import Fitted, Member, Problem
 from coffea_abcdnn.flow.warp import Bounds, Warp
 
-__all__ = ["MapLike", "Morph", "Trained", "Training", "choose_device", "fit_morph"]
-
-MapLike = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+__all__ = ["Morph", "Trained", "Training", "fit_morph"]
 
 MOST_SOURCE_EVENTS = 400_000
 REPLICAS = (32, 16)  # over the whole ensemble: of the statistics, and of the prior
 _FARTHEST_REWEIGHTING = 1.5  # standard deviations: beyond it, under a tenth of the events carry the weight
-_BATCH_BYTES = {"cpu": 1.2e9, "cuda": 2e10}
 _CPU = torch.device("cpu")
 
 
@@ -48,9 +45,10 @@ class Morph:
         `change` is added to the member's coefficients.
         """
         own = self.members[member]
-        network, entered = Network([own.layers], _CPU), own.frames.enter(points, origins)
+        entered = own.frames.enter(points, origins)
         morphed, log_weights = np.empty_like(entered), np.empty(len(points), np.float32)
-        with torch.inference_mode():
+        with one_thread(), torch.inference_mode():
+            network = Network([own.layers], _CPU)
             for cell in np.flatnonzero(np.bincount(destinations)):
                 parameters = torch.as_tensor(self.design[cell] @ (own.coefficients + change)).float()[None]
                 chosen = np.flatnonzero(destinations == cell)
@@ -89,15 +87,6 @@ class Training:
     progress: Callable[[float], None] = lambda _: None
 
 
-def choose_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, dtype=torch.float64, device=device)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
-    return device
-
-
 def fit_morph(
     source: Events, target: Events, design: Design, wanted: Sequence[int], training: Training, *, pooled: bool
 ) -> Trained:
@@ -116,17 +105,7 @@ def fit_morph(
     if training.transform == "reweight":
         _check_overlap(problem, wanted)
     seeds = [(*training.seed, member) for member in range(training.members)]
-    fits: list[Fitted] = []
-    if training.map_members:
-        for done in training.map_members(partial(_train_alone, problem, training.device), seeds):
-            fits.append(done)
-            training.progress(len(fits) / len(seeds))
-    else:
-        device = choose_device(training.device)
-        size = max(1, int(_BATCH_BYTES.get(device.type, _BATCH_BYTES["cpu"]) / problem.bytes_for_each_member()))
-        for batch in np.array_split(np.array(seeds), -(-len(seeds) // size)):
-            start, share = len(fits) / len(seeds), len(batch) / len(seeds)
-            fits += train(problem, batch.tolist(), device, partial(_report, training.progress, start, share))
+    fits = train_members(problem, seeds, training.device, training.map_members, training.progress)
     morph = Morph(warp, design.rows, tuple(fit.member for fit in fits), training.transform != "reweight")
     if training.transform != "morph":
         morph = replace(morph, details=fit_details(target, _modelled(morph, problem), warp.coordinates, design))
@@ -145,19 +124,6 @@ def _modelled(morph: Morph, problem: Problem) -> Events:
             images, factors = morph.run(member, source.points[own], source.cells[own], cells)
             parts.append(Events(images, source.weights[own] * factors / factors.mean(), cells))
     return Events.joined(*parts)
-
-
-def _report(progress: Callable[[float], None], start: float, share: float, fraction: float) -> None:
-    progress(start + share * fraction)
-
-
-def _train_alone(problem: Problem, device: str | None, seed: Sequence[int]) -> Fitted:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # A worker's other cores belong to other tasks.
-    try:
-        return train(problem, [seed], choose_device(device), lambda _: None)[0]
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _fit_warp(

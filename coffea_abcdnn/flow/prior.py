@@ -18,14 +18,17 @@ _WEIGHTS_ALONE = 20.0  # how much wider the weight's prior starts when there is 
 _TIE_FIRMNESS = 8.0  # the evidence, in measured parameters, that it takes to move an interaction's size
 
 
-def most_coefficients(features: int) -> int:
-    return 1000 + 120 * features
+def most_coefficients(features: int, events: float) -> int:
+    """A small sample measures few, whatever the number of features."""
+    return int(min(1000 + 120 * features, 300 + events / 8))
 
 
 class Prior:
     """`term` and `parameter` index the coefficients that are trained; the rest stay zero."""
 
-    def __init__(self, design: Design, layout: Layout, transform: str, members: int, device: torch.device) -> None:
+    def __init__(
+        self, design: Design, layout: Layout, transform: str, most: int, members: int, device: torch.device
+    ) -> None:
         is_flow = np.arange(len(layout.width)) < len(layout.feature)
         factors = {"both": (1, 1), "morph": (1, 0), "reweight": (0, _WEIGHTS_ALONE)}[transform]
         widths = design.sizes[design.families, None] * layout.width * np.where(is_flow, *factors)
@@ -33,7 +36,7 @@ class Prior:
         tied = np.isin(design.families, list(design.ties))
         reach = np.where(tied, 6, design.rows.std(axis=0).clip(max=1))
         reach[0] = 1
-        expected, most = (widths * reach[:, None]).ravel(), most_coefficients(int(layout.feature.max()) + 1)
+        expected = (widths * reach[:, None]).ravel()
         kept = np.sort(np.argsort(-expected, kind="stable")[: min(most, np.count_nonzero(expected))])
         term, parameter = np.divmod(kept, widths.shape[1])
         self.term, self.parameter = torch.as_tensor(term, device=device), torch.as_tensor(parameter, device=device)

@@ -49,7 +49,10 @@ class Problem:
     def bytes_for_each_member(self) -> float:
         """Roughly: a few copies of the curvature, each cell's matrices, and the source's hidden units."""
         features, cells = self.source.points.shape[1], len(self.target.filled_cells())
-        curvature, kernels = 32 * most_coefficients(features) ** 2, 24 * cells * (128 + 32 * features) ** 2
+        curvature, kernels = (
+            32 * most_coefficients(features, len(self.target.cells)) ** 2,
+            24 * cells * (128 + 32 * features) ** 2,
+        )
         return float(curvature + kernels + 4 * len(self.source.cells) * (80 + 8 * features))
 
 
@@ -101,8 +104,10 @@ class _Trainer:
         ]
         self._frames = [Frames.of(source, each.permutation(features), aligned=self._aligned) for each in generators]
         self._network = Network(self._layers, device)
-        self._prior = Prior(problem.design, self._network.layout, problem.transform, len(generators), device)
-        self._design = self._tensor(problem.design.rows[self._cells])[:, self._prior.term]
+        self._events = effective_size(problem.target.weights)
+        most = most_coefficients(features, self._events)
+        self._prior = Prior(problem.design, self._network.layout, problem.transform, most, len(generators), device)
+        self._rows = self._tensor(problem.design.rows[self._cells])
         means, factors = map(np.array, zip(*(frames.seen(target) for frames in self._frames), strict=True))
         self._terms = self._discrepancies(means, factors)
         self._coefficients = self._start(means, factors)
@@ -156,7 +161,7 @@ class _Trainer:
     def _discrepancies(self, means: Floats, factors: Floats) -> list[Discrepancy]:
         """Each cell's kernel is scaled to that cell's own mean and covariance."""
         problem, frames = self._problem, self._frames
-        drawn = np.array([draw_frequencies(self._network.features, generator) for generator in self._generators])
+        drawn = np.array([draw_frequencies(self._network.features, self._events, each) for each in self._generators])
         shared, centre = np.array([each.shared for each in frames]), frames[0].centre
         pool = self._source(problem.source) if problem.pooled else None
         terms = []
@@ -193,9 +198,10 @@ class _Trainer:
         return self._tensor(start)[:, self._prior.term, self._prior.parameter]
 
     def _linearise(self, phase: _Phase) -> None:
+        tangent_events = int(phase.tangent_events * np.clip(10 / len(self._terms), 0.5, 1))
         for term, parameters in zip(self._terms, self._parameters(self._coefficients), strict=True):
             wanted = max(_LEAST_RESIDUAL_EVENTS, int(phase.residual_events * term.events))
-            term.linearise(parameters, phase.tangent_events, wanted)
+            term.linearise(parameters, tangent_events, wanted)
         self._residuals = self._evaluate(self._coefficients)
         self._assemble()
 
@@ -211,11 +217,14 @@ class _Trainer:
         self._assemble()
 
     def _assemble(self) -> None:
-        count = len(self._prior.term)
-        self._curvature = self._design.new_zeros(len(self._generators), count, count)
-        for term, row in zip(self._terms, self._design, strict=True):
-            jacobian = term.jacobian[:, :, self._prior.parameter] * row
-            self._curvature.baddbmm_(jacobian.mT, jacobian)
+        """Σ over cells of (design row)(design row)ᵀ ⊗ JᵀJ, one term's rows at a time."""
+        squares = torch.stack([term.jacobian.mT @ term.jacobian for term in self._terms])
+        prior, blocks = self._prior, []
+        for term, column in enumerate(self._rows.T):
+            own = squares[:, :, prior.parameter[prior.term == term]]
+            block = torch.tensordot(self._rows.T * column, own, 1).permute(1, 2, 0, 3)
+            blocks.append(block[:, :, prior.term, prior.parameter])
+        self._curvature = torch.cat(blocks, 1)
 
     def _posterior(self) -> tuple[Tensor, Tensor]:
         """The prior's widths, and the Cholesky factor of the posterior's precision in their units."""
@@ -226,7 +235,7 @@ class _Trainer:
 
     def _gradient(self, residuals: list[Tensor]) -> Tensor:
         by_cell = torch.stack([term.jacobian.mT @ each for term, each in zip(self._terms, residuals, strict=True)])
-        return (by_cell[:, :, self._prior.parameter] * self._design[:, None, :, None]).sum(0)
+        return (by_cell[:, :, self._prior.parameter] * self._rows[:, None, self._prior.term, None]).sum(0)
 
     def _move(self, change: Tensor, widths: Tensor) -> Tensor:
         """Take as much of the step as lowers each member's loss, and return that part."""
@@ -253,8 +262,7 @@ class _Trainer:
 
     def _parameters(self, coefficients: Tensor) -> Tensor:
         """(cells, members, parameters)."""
-        rows = self._tensor(self._problem.design.rows[self._cells])
-        return torch.einsum("ct,mtp->cmp", rows, self._scattered(coefficients)).float()
+        return torch.einsum("ct,mtp->cmp", self._rows, self._scattered(coefficients)).float()
 
     def _scattered(self, coefficients: Tensor) -> Tensor:
         shape = (self._problem.design.rows.shape[1], len(self._network.layout.width))

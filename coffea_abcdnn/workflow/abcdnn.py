@@ -2,7 +2,7 @@
 
 from coffea_abcdnn.config import Abcdnn
 from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
-from coffea_abcdnn.flow.morph import choose_device
+from coffea_abcdnn.flow.schedule import choose_device
 from coffea_abcdnn.model import Model
 from coffea_abcdnn.prediction import Estimate, Samples
 from coffea_abcdnn.workflow.job import Job
