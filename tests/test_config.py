@@ -94,6 +94,13 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
         load(tmp_path, CLEAN.replace(old, new))
 
 
+@pytest.mark.parametrize("option", ["source: transfer", "normalisation: simulation"])
+def test_shifts_that_a_prediction_from_simulation_would_ignore_are_refused(tmp_path, option):
+    samples = "  mc: {files: a, role: simulation}\n  u: {files: a, shift: jUp}\n  d: {files: a, shift: jDown}\n  top:"
+    with pytest.raises(InputError, match="would ignore them"):
+        load(tmp_path, CLEAN.replace("  top:", samples).replace("abcdnn", f"{{name: abcdnn, {option}}}"))
+
+
 def test_another_encoding_is_named(tmp_path):
     with pytest.raises(InputError, match="UTF-8"):
         load(tmp_path, ("# café\n" + CLEAN).encode("cp1252"))

@@ -83,6 +83,12 @@ def test_files_without_event_numbers_get_rank_and_entry(tmp_path):
     np.testing.assert_array_equal(data["x"], traced)
 
 
+def test_unnumbered_samples_never_share_an_identity(tmp_path):
+    data, top = (write(tmp_path / f"{seed}.root", toy_table(200, seed, numbered=False)) for seed in range(2))
+    found = extract(config_for(data, samples={"top": {"files": top, "role": "background"}}))
+    assert not set(found.data["luminosityBlock"]) & set(found.backgrounds["top"].events["luminosityBlock"])
+
+
 def masked(events):
     return {"selected": events.y > 0, "x": ak.mask(events.x, events.y > 0), **{n: events[n] for n in ("y", "nj", "nb")}}
 

@@ -104,6 +104,11 @@ def test_a_rerun_redoes_exactly_what_changed(tmp_path, redone):
     assert redone(config, output, fresh=True) == ["extract", "estimate", "report"]
     assert len(list(output.glob(".abcdnn/steps/*"))) == 3
 
+    log.unlink()
+    files.append(write(tmp_path / "0.root", toy_table(seed=6)))
+    assert redone(config, output) == ["extract", "estimate", "report"]
+    assert log.read_text().split() == ["0.root"]
+
 
 def test_damaged_steps_are_redone(tmp_path):
     config = config_for(write(tmp_path / "data.root", toy_table()))

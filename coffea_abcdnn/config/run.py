@@ -230,8 +230,11 @@ class Config(Section):
             if other not in simulated:
                 raise ValueError(f"There is a `shift: {shift}` but no {other}: a shift needs both sides.")
         method = self.method
-        if isinstance(method, Abcdnn) and not simulated and (method.source, method.normalisation) != ("data", "abcd"):
+        uses_simulation = isinstance(method, Abcdnn) and (method.source, method.normalisation) != ("data", "abcd")
+        if uses_simulation and not simulated:
             raise ValueError("This `source` and `normalisation` need a sample with `role: simulation`.")
+        if uses_simulation and any(simulated) and getattr(method, "source", None) != "simulation":
+            raise ValueError("Samples with a `shift` need `source: simulation`; this prediction would ignore them.")
         return self
 
 

@@ -61,9 +61,11 @@ def chunks_of(dataset: Dataset, size: int, ranks: Mapping[str, int]) -> Iterator
     needs_scale = dataset.role == "background" and not (dataset.xsec or "scale" in dataset.settings.model_fields_set)
     for file in dataset.files:
         if file.entries and file.url not in dataset.skipped:
+            # With no rank, a numbered file's saved chunks still hold when other files come or go.
+            rank = 0 if file.numbered and dataset.settings.event_numbers else ranks[file.url]
             count = -(-file.entries // max(size, file.least_chunk))
             for start, stop in itertools.pairwise(file.entries * i // count for i in range(count + 1)):
-                yield Chunk(file, start, stop, ranks[file.url], dataset.settings.event_numbers, needs_scale, metadata)
+                yield Chunk(file, start, stop, rank, dataset.settings.event_numbers, needs_scale, metadata)
 
 
 def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:

@@ -1,5 +1,6 @@
 """What is in one input file, found without reading its events."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +44,8 @@ class Request:
 class InputFile:
     """`tree` is None for Parquet. `content` is equal for copies, and `stamp` changes with any rewrite.
 
-    `weight` is the generator weight's column, and `weight_sum` its sum before any skim, if the file records it.
+    `numbered` files have run and event numbers. `weight` is the generator weight's column, and `weight_sum` its
+    sum before any skim, if the file records it.
     """
 
     url: str
@@ -52,6 +54,7 @@ class InputFile:
     entries: int
     content: str
     stamp: str
+    numbered: bool
     weight: str | None
     weight_sum: float | None = None
     least_chunk: int = 1
@@ -88,7 +91,8 @@ def _inspect_root(request: Request, content: str, stamp: str) -> InputFile:
             recorded = [key for key in ("genEventSumw", "genEventSumw_") if key in file["Runs"].keys()]  # noqa: SIM118
             weight_sum = float(np.sum(file["Runs"][recorded[0]].array())) if recorded else None
         schema = _schema(request, name, columns, tree.num_entries)
-        return InputFile(request.url, name, schema, tree.num_entries, content, stamp, weight, weight_sum)
+        numbered = all(key in columns and re.fullmatch(r".*int\d+_t", tree[key].typename) for key in ("run", "event"))
+        return InputFile(request.url, name, schema, tree.num_entries, content, stamp, numbered, weight, weight_sum)
 
 
 def _inspect_parquet(request: Request, content: str, stamp: str) -> InputFile:
@@ -96,10 +100,11 @@ def _inspect_parquet(request: Request, content: str, stamp: str) -> InputFile:
 
     with open_parquet(request.url) as file:
         columns, rows = file.schema_arrow.names, file.metadata.num_rows
+        numbered = all(key in columns and "int" in str(file.schema_arrow.field(key).type) for key in ("run", "event"))
         largest = max((file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)), default=0)
     schema, weight = _schema(request, None, columns, rows), _weight_column(request, columns, rows)
     # Every chunk decodes its whole row group, so a group is cut into few chunks.
-    return InputFile(request.url, None, schema, rows, content, stamp, weight, None, largest // _MAX_PASSES)
+    return InputFile(request.url, None, schema, rows, content, stamp, numbered, weight, None, largest // _MAX_PASSES)
 
 
 def _tree_name(file: Any, request: Request) -> str:

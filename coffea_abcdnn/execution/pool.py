@@ -13,13 +13,12 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from threading import Lock
 from typing import Any, TypeVar
 
 import cloudpickle
-from cachetools import LRUCache, cached
+import numpy as np
 
 from coffea_abcdnn.config import Execution
 from coffea_abcdnn.errors import InputError
@@ -60,6 +59,30 @@ class Pool:
         return map(function, items)
 
 
+class _Shipped:
+    """A pickled function, unpickled once in each process. Its arrays travel beside it, and are not copied."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self._pickled = cloudpickle.dumps(function, protocol=5, buffer_callback=buffers.append)
+        self._arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_pickled": self._pickled, "_arrays": self._arrays}
+
+    @cached_property
+    def _function(self) -> Any:
+        # Compiled code is slow on arrays that the transport has misaligned.
+        self._arrays = [each.copy() if each.ctypes.data % 8 else each for each in self._arrays]
+        return pickle.loads(self._pickled, buffers=self._arrays)
+
+    def held(self) -> "_Shipped":
+        return self
+
+    def call(self, item: bytes) -> Any:
+        return self._function(pickle.loads(item))
+
+
 class _Processes(Pool):
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -81,8 +104,9 @@ class _Processes(Pool):
         from loky import BrokenProcessPool
 
         with tempfile.TemporaryDirectory() as folder:
-            (shipped := Path(folder, "function")).write_bytes(cloudpickle.dumps(function))
-            call = partial(_call, uuid.uuid4().hex, shipped)
+            with (shipped := Path(folder, uuid.uuid4().hex)).open("wb") as file:
+                pickle.dump(_Shipped(function), file, protocol=5)
+            call = partial(_call_saved, shipped)
             waiting, futures, deaths = deque[bytes](), deque[Any](), 0
             fresh = map(cloudpickle.dumps, items)
             while True:
@@ -116,13 +140,13 @@ class _Cluster(Pool):
         from distributed import KilledWorker
 
         # A task, not scattered data: the scheduler can make it again when the worker that held it dies.
-        key, shipped = uuid.uuid4().hex, self._submit(bytes, cloudpickle.dumps(function))
+        shipped = self._submit(_Shipped.held, _Shipped(function))
         futures, fresh = deque[Any](), map(cloudpickle.dumps, items)
         try:
             while True:
                 # A backlog is what makes an adaptive cluster grow.
                 room = max(0, 4 * self.workers + 4 - len(futures))
-                futures.extend(self._submit(_call, key, shipped, item) for item in itertools.islice(fresh, room))
+                futures.extend(self._submit(_Shipped.call, shipped, item) for item in itertools.islice(fresh, room))
                 if not futures:
                     return
                 yield futures.popleft().result()
@@ -178,10 +202,11 @@ def _connect(execution: Execution, stack: ExitStack) -> Any:
         raise InputError(f"Cannot reach the dask scheduler at {cluster}: {error}") from error
 
 
-@cached(LRUCache(2), key=lambda key, shipped: key, lock=Lock())
-def _received(key: str, shipped: bytes | Path) -> Any:
-    return pickle.loads(shipped.read_bytes() if isinstance(shipped, Path) else shipped)
+@lru_cache(2)
+def _saved(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
 
 
-def _call(key: str, shipped: bytes | Path, item: bytes) -> Any:
-    return _received(key, shipped)(pickle.loads(item))
+def _call_saved(path: Path, item: bytes) -> Any:
+    return _saved(path).call(item)

@@ -26,6 +26,8 @@ __all__ = ["Job", "Outcome", "StepFinished"]
 
 log = logging.getLogger(__name__)
 
+_FIRST_RANKS = {"simulation": 1_000_000, "background": 2_000_000, "signal": 3_000_000}
+
 R = TypeVar("R")
 ChunkFunction = Callable[[ak.Array, Chunk], R]
 
@@ -136,10 +138,10 @@ class Job:
 
     @cached_property
     def _ranks(self) -> dict[object, dict[str, int]]:
-        urls: dict[object, set[str]] = {}
+        urls: dict[tuple[int, str | None], set[str]] = {}
         for dataset in self.datasets:
             urls.setdefault(_group(dataset), set()).update(dataset.trees)
-        return {group: {url: rank for rank, url in enumerate(sorted(each))} for group, each in urls.items()}
+        return {key: {url: rank for rank, url in enumerate(sorted(each), key[0])} for key, each in urls.items()}
 
     def _saved_results(
         self, function: ChunkFunction[R], chunks: Sequence[Chunk], label: str | None, settings: str
@@ -170,9 +172,9 @@ class Job:
         self.has_read |= bool(missing)
 
 
-def _group(dataset: Dataset) -> object:
-    """Files are ranked within a group, so that a new signal leaves the data's identity as it is."""
-    return (dataset.role, dataset.settings.shift) if dataset.simulated else None
+def _group(dataset: Dataset) -> tuple[int, str | None]:
+    """Files are ranked within a role, from its own first rank, so that a new signal leaves the data as they are."""
+    return _FIRST_RANKS.get(dataset.role, 0), dataset.settings.shift
 
 
 def _read_and_save(function: ChunkFunction[R], task: tuple[Chunk, str | None]) -> list[R] | UnreadableFile:
