@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import awkward as ak
@@ -114,7 +117,7 @@ def test_chunks_file_order_duplicates_and_shards_change_nothing(tmp_path, config
     config["samples"]["data"]["files"] = [
         copy(DATA / "qcd_4tag.root", tmp_path / f"{k}.root", v) for k, v in parts.items()
     ]
-    monkeypatch.setattr(sharded, "BATCH", 500)
+    monkeypatch.setattr(sharded, "BATCH", 1200)
     result = run(config | {"execution": {"chunksize": 700}, "unblind": True}, tmp_path / "sharded")
     assert_same(result, expected)
     assert "201 duplicate" in caplog.text
@@ -132,6 +135,17 @@ def test_killed_workers_change_nothing(tmp_path, config, client, unwritten, with
     execution = {"chunksize": 800, "storage": str(tmp_path / "storage") if with_storage else None}
     assert_same(run(config | {"execution": execution}, tmp_path / "out", client=client), expected)
     assert not any(marker.exists() for marker in markers)
+
+
+def test_a_client_killed_in_the_replicas_resumes_to_the_same_result(tmp_path, config, unwritten, caplog):
+    expected = run(config, tmp_path / "calm")
+    (path := tmp_path / "config.yaml").write_text(json.dumps(config))
+    (tmp_path / "replicas").touch()
+    command = [sys.executable, "-m", "coffea_abcdnn", "run", path, "-o", tmp_path / "out"]
+    assert subprocess.run(command, check=False, capture_output=True).returncode == -signal.SIGKILL
+    with caplog.at_level("INFO", "coffea_abcdnn"):
+        assert_same(run(path, tmp_path / "out"), expected)
+    assert "mix: reused" in caplog.messages
 
 
 def test_a_rerun_redoes_only_what_changed(tmp_path, config, unwritten, caplog):

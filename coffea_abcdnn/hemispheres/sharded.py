@@ -63,11 +63,11 @@ class Sharded:
     def scaled(self, factor: float) -> "Sharded":
         return Sharded(tuple(replace(part, scale=part.scale * factor) for part in self.parts))
 
-    def batches(self, times: int = 1) -> Iterator["Sharded"]:
-        """Runs of parts with about so many `times` BATCH events, or fewer."""
+    def batches(self) -> Iterator["Sharded"]:
+        """Runs of parts with about BATCH events or fewer."""
         held: list[Part] = []
         for part in self.parts:
-            if held and part.size + sum(each.size for each in held) > times * BATCH:
+            if held and part.size + sum(each.size for each in held) > BATCH:
                 yield Sharded(tuple(held))
                 held = []
             held.append(part)

@@ -24,7 +24,6 @@ __all__ = ["Replicas", "study"]
 _K = 10
 _POOL = np.array([pair for pair in itertools.product(range(1, _K + 1), repeat=2) if pair not in SETS["training"]])
 _SCAN = sorted({*itertools.chain(*SETS.values()), *((2**power, 2**power) for power in range(4, 8))}, key=sum)
-_LARGER = 3  # an event is mixed once here, not four times, and fewer batches read the library less often
 _SCAN_EVENTS = 50_000
 _QUANTILES = (0.15866, 0.5, 0.84134)
 _RESAMPLES = 200
@@ -52,7 +51,7 @@ class Replicas:
         remixed = []
         with self._replica(number, drawn) as replica:
             library = replica.library
-            for batch in replica.batches(_LARGER):
+            for batch in replica.batches():
                 events = batch.load()
                 # One pair of the application set for each event estimates the same mean at a quarter of the cost.
                 pairs = APPLICATION[events.keys.owners[:, 1] % len(APPLICATION)]
@@ -66,7 +65,7 @@ class Replicas:
         sums, squares, counts = np.zeros((3, len(_SCAN) + 1, binning.size))
         with self._replica(0, None) as replica:
             library, pairs = replica.library, [pair for pair in _SCAN if max(pair) <= max(_K, len(replica) // 10)]
-            for batch in replica.batches(_LARGER):
+            for batch in replica.batches():
                 events = batch.load()
                 events = events.take(share_of(events, _SCAN_EVENTS / len(replica), self.seed))
                 mixer = self.analysis.mixer(events, library, max(pairs[-1]))
@@ -113,7 +112,7 @@ class Replicas:
 
     def _mixers(self) -> Iterator[Mixer]:
         library = self.data.library
-        for batch in self.data.batches(_LARGER):
+        for batch in self.data.batches():
             yield self.analysis.mixer(batch.load(), library, _K)
 
     @cached_property
