@@ -110,6 +110,13 @@ def test_a_rerun_redoes_exactly_what_changed(tmp_path, redone):
     assert log.read_text().split() == ["0.root"]
 
 
+def test_default_bins_reach_a_signal_beyond_the_background(tmp_path):
+    signal = write(tmp_path / "signal.root", toy_table(seed=1) | {"x": np.linspace(900, 1100, 3000)})
+    samples = {"heavy": {"files": signal, "role": "signal", "scale": 0.01}}
+    result = run(config_for(write(tmp_path / "data.root", toy_table()), samples=samples), tmp_path / "out")
+    assert result.binnings["x"].edges[-1] > 1000
+
+
 def test_damaged_steps_are_redone(tmp_path):
     config = config_for(write(tmp_path / "data.root", toy_table()))
     expected = run(config, tmp_path / "out").total

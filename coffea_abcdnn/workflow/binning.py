@@ -1,5 +1,7 @@
 """The config's features as binnings."""
 
+from collections.abc import Sequence
+
 from coffea_abcdnn.columns import Columns
 from coffea_abcdnn.config import Config
 from coffea_abcdnn.prediction import Binning, default_binning
@@ -7,9 +9,11 @@ from coffea_abcdnn.prediction import Binning, default_binning
 __all__ = ["binnings"]
 
 
-def binnings(config: Config, table: Columns) -> dict[str, Binning]:
-    """What the config leaves open is chosen from `table`, which must hold no blind data."""
+def binnings(config: Config, table: Columns, signals: Sequence[Columns] = ()) -> dict[str, Binning]:
+    """What the config leaves open is chosen from `table`, which must hold no blind data, and reaches the `signals`."""
     return {
-        name: default_binning(name, table, bins=feature.bins, range=feature.range, label=feature.label or "")
+        name: default_binning(
+            name, table, bins=feature.bins, range=feature.range, label=feature.label or "", signals=signals
+        )
         for name, feature in config.features.items()
     }

@@ -36,11 +36,12 @@ def run(job: Job) -> Outcome:
     samples = extraction.samples
     files: dict[str, bytes | Path] = {}
     record: dict[str, Any] = {}
-    inputs = replace(samples, signals={})
+    inputs, signals = replace(samples, signals={}), list(samples.signals.values())
     if isinstance(config.method, Abcdnn):
         settings = (config.method, regions, config.seed, {name: each.bounds for name, each in config.features.items()})
         estimate, model = job.step("estimate", settings, lambda: _train(job, samples), inputs)
-        bins = binnings(config, concatenate(prediction.events() for prediction in estimate.predictions.values()))
+        predicted = concatenate(prediction.events() for prediction in estimate.predictions.values())
+        bins = binnings(config, predicted, signals)
         if config.method.source == "simulation" and config.friends != "none":
             record["friends"], friends = write_friends(job, model)
             files |= friends
@@ -51,7 +52,7 @@ def run(job: Job) -> Outcome:
         # The formula needs events in every bin of every region, so the smallest region sets the bins.
         cells = regions.cells(samples.data)
         sizes = np.bincount(cells, minlength=regions.size)
-        bins = binnings(config, take(samples.data, cells == min(regions.control, key=sizes.__getitem__)))
+        bins = binnings(config, take(samples.data, cells == min(regions.control, key=sizes.__getitem__)), signals)
         estimate = job.step("estimate", (regions, bins), lambda: estimate_abcd(samples, regions, bins), inputs)
     return Outcome(estimate, samples, regions, bins, extraction.observed, extraction.cutflow, record, files)
 
