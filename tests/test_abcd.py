@@ -101,6 +101,15 @@ def test_an_open_bin_lies_between_one_step_and_its_true_values():
     assert refined.rates["yield_extrapolation"] == pytest.approx(np.log(true / refined.value) / np.sqrt(3), rel=0.02)
 
 
+def test_several_signal_regions_are_correlated_as_far_as_they_share_control_regions():
+    regions = Regions.grid({"nb": [0, 1, 2], "nj": [0, 1]}, {"a": {"nb": 1, "nj": 1}, "b": {"nb": 2, "nj": 1}})
+    rows = np.repeat([[0, 0], [0, 1], [1, 0], [2, 0]], [400, 400, 100, 25], axis=0)
+    samples = Samples({"nb": rows[:, 0], "nj": rows[:, 1], "x": np.zeros(len(rows))})
+    totals = [each.total for each in estimate_abcd(samples, regions, X).predictions.values()]
+    rates = np.array([[total.rates.get(name, 0) for name in ("yield_stat", "yield_stat2")] for total in totals])
+    assert rates @ rates.T == pytest.approx(2 / 400 + np.diag([1 / 100, 1 / 25]), rel=1e-3)
+
+
 def test_normalising_to_simulation_keeps_its_corner():
     simulated = np.array([[100, 80, 60], [50, 40, 90.0]])
     result = yields(table_of(1.2 * simulated, rows=100), GRID, refined=True, simulation=table_of(simulated, rows=100))

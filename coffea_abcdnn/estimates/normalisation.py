@@ -71,10 +71,16 @@ def normalise(
         nominal = np.sqrt(textbook * alternative) if refined and len(stencil.axes) > 1 else textbook
         return np.stack([nominal, textbook, alternative])
 
+    signal = levels.coarse.signal
+    predicted = [np.concatenate([predict(cell) for cell in cells], axis=-1) for cells in signal.values()]
+    # Signal regions share some control regions and not others. A triangular factor keeps their correlations.
+    factor = np.linalg.qr(np.transpose([_slopes(each, len(varied))[0] for each in predicted]), mode="r")
+    factor *= np.where(np.diag(factor) < 0, -1, 1)[:, None]
     results = {}
-    for region, cells in levels.coarse.signal.items():
+    for (region, cells), each, loadings in zip(signal.items(), predicted, factor.T, strict=True):
         children = np.concatenate([np.flatnonzero(levels.parents == cell) for cell in cells])
-        results[region] = _summarise(np.concatenate([predict(cell) for cell in cells], axis=-1), children, list(varied))
+        rates = {f"yield_stat{rank + 1 if rank else ''}": float(rate) for rank, rate in enumerate(loadings) if rate}
+        results[region] = _summarise(each, children, rates, list(varied))
     return results
 
 
@@ -82,19 +88,21 @@ def _counts(levels: Levels, table: Columns) -> tuple[Floats, Floats]:
     return cell_sums(levels, table), np.sqrt(cell_sums(levels, table, weights(table) ** 2))
 
 
-def _summarise(predicted: Floats, cells: Array, nuisances: list[str]) -> Normalisation:
-    totals = predicted.sum(axis=-1)
-    logs, shares, noisy = np.log(totals), predicted / totals[..., None], slice(1 + len(nuisances), None)
-    slopes = (logs[:, noisy] - logs[:, :1]) / _STEP
-    farther = 1 + int(np.argmax(abs(logs[1:, 0] - logs[0, 0])))
-    gap = logs[farther, 0] - logs[0, 0]
-    excess = np.sqrt(max(0.0, gap**2 - np.square(slopes[farther] - slopes[0]).sum()) / 3)
-    rates = {"yield_stat": float(np.linalg.norm(slopes[0]))}
+def _slopes(predicted: Floats, nuisances: int) -> Floats:
+    """How the logarithm of each way's total moves with 1σ of each count."""
+    logs = np.log(predicted.sum(axis=-1))
+    return np.asarray((logs[:, 1 + nuisances :] - logs[:, :1]) / _STEP, np.float64)
+
+
+def _summarise(predicted: Floats, cells: Array, rates: dict[str, float], nuisances: list[str]) -> Normalisation:
+    totals, slopes = predicted.sum(axis=-1), _slopes(predicted, len(nuisances))
+    gaps, shares = np.log(totals[:, 0] / totals[0, 0]), predicted / totals[..., None]
+    farther = 1 + int(np.argmax(abs(gaps[1:])))
+    excess = np.sqrt(max(0.0, gaps[farther] ** 2 - np.square(slopes[farther] - slopes[0]).sum()) / 3)
     if excess > 1e-9:
-        rates["yield_extrapolation"] = float(excess)
-    rates |= {name: float(totals[0, row] / totals[0, 0] - 1) for row, name in enumerate(nuisances, 1)}
+        rates = rates | {"yield_extrapolation": float(np.copysign(excess, gaps[2] - gaps[1]))}
+    rates = rates | {name: float(totals[0, row] / totals[0, 0] - 1) for row, name in enumerate(nuisances, 1)}
     nominal = shares[0, 0]
-    statistical = (shares[0, noisy] - nominal) / _STEP
-    return Normalisation(
-        Yield(float(totals[0, 0]), rates), cells, nominal, statistical, (shares[farther, 0] - nominal) / np.sqrt(3)
-    )
+    statistical = (shares[0, 1 + len(nuisances) :] - nominal) / _STEP
+    extrapolation = (shares[farther, 0] - nominal) / np.sqrt(3)
+    return Normalisation(Yield(float(totals[0, 0]), rates), cells, nominal, statistical, extrapolation)

@@ -76,9 +76,9 @@ class Coordinate:
             case [True, True]:
                 smooth = self.low + (self.high - self.low) / (1 + np.exp(-smooth.clip(-50, 50)))
             case [True, False]:
-                smooth = self.low + np.exp(smooth.clip(max=50))
+                smooth = self.low + np.exp(smooth.clip(max=88))
             case [False, True]:
-                smooth = self.high - np.exp(-smooth.clip(min=-50))
+                smooth = self.high - np.exp(-smooth.clip(min=-88))
         return np.asarray(smooth, np.float64)
 
     def spike_ends(self) -> Floats:
