@@ -76,7 +76,7 @@ def test_every_output_holds_the_same_yield(result, folder):
     assert abs(value - 30_000 * 0.4 / 7) < 2 * error < 0.2 * value
     assert (summary["format_version"], summary["blind"], summary["validation"]["verdict"]) == (1, True, "passed")
     events = pq.read_table(folder / "events").to_pydict()
-    assert set(events) == {"x", "b_y", "weight", "run", "luminosityBlock", "event"}
+    assert set(events) == {"x", "b_y", "weight", "run", "luminosityBlock", "event", "subtracted"}
     assert sum(events["weight"]) == pytest.approx(value)
     with uproot.open(folder / "events.root") as file:
         nano = NanoEventsFactory.from_root(file, treepath="Events", schemaclass=NanoAODSchema).events()

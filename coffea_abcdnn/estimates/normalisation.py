@@ -74,7 +74,7 @@ def normalise(
     signal = levels.coarse.signal
     predicted = [np.concatenate([predict(cell) for cell in cells], axis=-1) for cells in signal.values()]
     # Signal regions share some control regions and not others. A triangular factor keeps their correlations.
-    factor = np.linalg.qr(np.transpose([_slopes(each, len(varied))[0] for each in predicted]), mode="r")
+    factor = np.linalg.qr(np.transpose([_slopes(each, len(varied))[0] for each in predicted])).R
     factor *= np.where(np.diag(factor) < 0, -1, 1)[:, None]
     results = {}
     for (region, cells), each, loadings in zip(signal.items(), predicted, factor.T, strict=True):
