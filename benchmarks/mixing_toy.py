@@ -96,7 +96,7 @@ class MixingToy:
         outcome = estimate_mixing(
             MixingSamples(sample(data), signals=signals),
             ANALYSIS,
-            lambda _: BINNINGS,
+            lambda *_: BINNINGS,
             "balance",
             replicas=self.replicas,
             unblind=True,

@@ -31,7 +31,7 @@ def estimate(data, analysis=toy.ANALYSIS, binnings=toy.BINNINGS, replicas=0, opt
     data = data if isinstance(data, Sharded) else toy.sample(data)
     fitted = next(iter(binnings))
     samples = MixingSamples(data, **samples)
-    return estimate_mixing(samples, analysis, lambda _: binnings, fitted, replicas=replicas, **(options or {}))
+    return estimate_mixing(samples, analysis, lambda *_: binnings, fitted, replicas=replicas, **(options or {}))
 
 
 def applied(data, analysis=toy.ANALYSIS):

@@ -137,15 +137,15 @@ def test_killed_workers_change_nothing(tmp_path, config, client, unwritten, with
     assert not any(marker.exists() for marker in markers)
 
 
-def test_a_client_killed_in_the_replicas_resumes_to_the_same_result(tmp_path, config, unwritten, caplog):
+def test_a_client_killed_in_the_replicas_resumes_to_the_same_result(tmp_path, config, unwritten):
     expected = run(config, tmp_path / "calm")
     (path := tmp_path / "config.yaml").write_text(json.dumps(config))
     (tmp_path / "replicas").touch()
     command = [sys.executable, "-m", "coffea_abcdnn", "run", path, "-o", tmp_path / "out"]
     assert subprocess.run(command, check=False, capture_output=True).returncode == -signal.SIGKILL
-    with caplog.at_level("INFO", "coffea_abcdnn"):
-        assert_same(run(path, tmp_path / "out"), expected)
-    assert "mix: reused" in caplog.messages
+    resumed = subprocess.run(command, check=True, capture_output=True, text=True)
+    assert "mix: reused" in resumed.stdout + resumed.stderr
+    assert_same(Result.load(tmp_path / "out"), expected)
 
 
 def test_a_rerun_redoes_only_what_changed(tmp_path, config, unwritten, caplog):

@@ -60,7 +60,7 @@ class MixingOutcome:
 def estimate_mixing(
     samples: MixingSamples,
     analysis: Analysis,
-    binnings: Callable[[Columns], Mapping[str, Binning]],
+    binnings: Callable[[Columns, list[Columns]], Mapping[str, Binning]],
     observable: str,
     *,
     training: classifier.Training | None = None,
@@ -71,7 +71,7 @@ def estimate_mixing(
     map: Mapper = serially,
     step: Step = lambda name, settings, compute: compute(),
 ) -> MixingOutcome:
-    """`binnings` chooses the features' bins from the predicted events, and `observable` is the one to fit.
+    """`binnings` chooses the bins from the predicted events and the signals. `observable` is the feature to fit.
 
     With `target`, such as "folder/{}.root", the application set is also written with its jets.
     """
@@ -83,13 +83,19 @@ def estimate_mixing(
         analysis, area = classifier.train(training, analysis, signal, mixed, seed)
         signals[training.signal] = Sharded.of(classifier.halves(signal)[1])
 
+    def split(sample: Sharded) -> tuple[Columns, float]:
+        """The events inside the signal region, and the weight of those outside it."""
+        done = list(map(partial(_inside, analysis), list(sample.batches()), None))
+        return in_order([table for table, _ in done]), sum(weight for _, weight in done)
+
     def mix() -> tuple[Application, dict[str, Application]]:
         main = apply(samples.roles, data, analysis, reveal=False, target=target, map=map)
         return main, {name: _validate(name, sample, analysis, map) for name, sample in samples.validation.items()}
 
     # A classifier is code, so it is trained again on every run. Its ROC area tells whether it came out the same.
     main, validation = step("mix", (area, target), mix)
-    bins = dict(binnings(main.inside.table))
+    gross = {name: split(sample)[0] for name, sample in signals.items()}
+    bins = dict(binnings(main.inside.table, list(gross.values())))
     ordered = {observable: bins[observable], **bins}
     mixed_samples = [role.sample for role in samples.roles if role.mixed]
     survival = step(
@@ -117,11 +123,6 @@ def estimate_mixing(
             Closure(f"{name}, sidebands", beyond, each.control),
         ]
 
-    def split(sample: Sharded) -> tuple[Columns, float]:
-        """The events inside the signal region, and the weight of those outside it."""
-        done = list(map(partial(_inside, analysis), list(sample.batches()), None))
-        return in_order([table for table, _ in done]), sum(weight for _, weight in done)
-
     backgrounds, rates = {}, dict(prediction.total.rates)
     if scatter := yield_scatter(sidebands, main.control, list(analysis.window), main.sums[0] / main.sums[1]):
         rates["yield_extrapolation"] = scatter
@@ -131,7 +132,7 @@ def estimate_mixing(
         if uncertainty:
             rates[f"norm_{name}"] = -uncertainty * subtracted / main.sums[2]
     prediction = replace(prediction, total=Yield(prediction.total.value, rates))
-    net = {name: net_signal(split(s)[0], survival[name], observable, bins[observable]) for name, s in signals.items()}
+    net = {name: net_signal(s, survival[name], observable, bins[observable]) for name, s in gross.items()}
     diagnostics = MixingDiagnostics(ordered, replicas, bias, scan, pulls, survival, area, main.rejected)
     return MixingOutcome(
         Estimate({"signal": prediction}, tuple(closures), diagnostics=diagnostics),
