@@ -136,6 +136,7 @@ def test_several_unblinded_regions_replace_an_earlier_result(folder, tmp_path):
     assert [sum(each["data"]) for each in observations] == [r["observed"] for r in summary["signal_regions"].values()]
     assert result.passed is None
     assert "not validated" in printed(result)
+    assert "stat2" not in printed(result)
     with pytest.raises(InputError, match="name one"):
         result.events()
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -46,9 +47,10 @@ def budget_tables(result: Assessment) -> Iterator[Table]:
     """For each signal region, each source's relative effect on the yield and on each feature's shape."""
     regions = summary(result)["signal_regions"]
     for name, region in regions.items():
-        rates = {
-            source.removeprefix("yield_"): abs(rate) for source, rate in region["yield"]["relative_errors"].items()
-        }
+        rates: dict[str, float] = {}
+        for nuisance, rate in region["yield"]["relative_errors"].items():
+            source = re.sub(r"^yield_(\D+)\d*$", r"\1", nuisance)  # yield_stat2 is statistics too
+            rates[source] = math.hypot(rates.get(source, 0), rate)
         columns = [{**rates, "total": math.hypot(*rates.values())}, *region["shape_errors"].values()]
         sources = dict.fromkeys(source for column in columns for source in column if source != "total")
         rows = [
