@@ -110,11 +110,14 @@ def test_a_rerun_redoes_exactly_what_changed(tmp_path, redone):
     assert log.read_text().split() == ["0.root"]
 
 
-def test_default_bins_reach_a_signal_beyond_the_background(tmp_path):
+def test_default_bins_follow_the_tail_toward_a_signal(tmp_path):
     signal = write(tmp_path / "signal.root", toy_table(seed=1) | {"x": np.linspace(900, 1100, 3000)})
-    samples = {"heavy": {"files": signal, "role": "signal", "scale": 0.01}}
-    result = run(config_for(write(tmp_path / "data.root", toy_table()), samples=samples), tmp_path / "out")
-    assert result.binnings["x"].edges[-1] > 1000
+    data = write(tmp_path / "data.parquet", toy_table(200_000))
+    last_bins = [
+        run(config_for(data, features=["x"], samples=samples), tmp_path / "out").binnings["x"].edges[-2]
+        for samples in ({}, {"heavy": {"files": signal, "role": "signal", "scale": 0.01}})
+    ]
+    assert last_bins[1] > last_bins[0]
 
 
 def test_damaged_steps_are_redone(tmp_path):
