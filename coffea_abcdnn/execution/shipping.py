@@ -98,9 +98,10 @@ class _Repeatable(_Pickler):
     """Leaves out what differs between processes: the order of sets, and the ids of classes and numba functions."""
 
     def persistent_id(self, value: object) -> object:
-        if isinstance(value, set | frozenset):
-            return digest(value)
-        return "id" if isinstance(value, str) and _UUID.fullmatch(value) else None
+        if isinstance(value, str) and _UUID.fullmatch(value):
+            return "id"
+        # A pickle also records which equal strings are one object, and that depends on what ran before.
+        return digest(value) if isinstance(value, str | set | frozenset) else None
 
     def reducer_override(self, value: Any) -> Any:
         is_numba = type(value).__module__.startswith("numba.") and hasattr(value, "py_func")
