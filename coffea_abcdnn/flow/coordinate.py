@@ -64,6 +64,8 @@ class Coordinate:
             return smooth
         given, images = self.knots
         result = np.interp(smooth, given, images)
+        if np.diff(given).all():
+            return np.asarray(result, np.float64)
         first, last = np.searchsorted(given, smooth, "left"), np.searchsorted(given, smooth, "right") - 1
         flat = last > first
         start, stop = (_normal_fraction(images.clip(-6, 6))[end[flat]] for end in (first, last))
