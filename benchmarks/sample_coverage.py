@@ -57,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(cases.TRUE_YIELDS))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--source", default="data", help="for ttjj, also simulation or transfer")
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
     scorer = cases.scorer()
@@ -64,7 +65,7 @@ def main():
     print("|---" * 8 + "|")
     for case in options.cases:
         with tempfile.TemporaryDirectory() as scratch:
-            result = run(cases.config(case, options.seed), Path(options.output or scratch, case))
+            result = run(cases.config(case, options.seed, source=options.source), Path(options.output or scratch, case))
         print(row(case, result, cases.truth(case), scorer), flush=True)
 
 

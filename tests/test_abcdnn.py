@@ -177,6 +177,10 @@ def test_simulation_brings_what_only_the_signal_region_has(predict):
     prediction = predict(Samples(data, simulation, shifted=shifted), source="simulation")
     truth = truth_of(lambda *given: with_corner(jets(*given)), GRID)
     assert shape_error(prediction.events(), truth, XY) < 0.1 < 0.3 < shape_error(truth_of(jets, GRID), truth, XY)
+    by_y, trend = deciles("y", truth), truth_of(jets, GRID)
+    untested = by_y.fill(trend).values / length(trend) - by_y.fill(truth).values / length(truth)
+    doubt = prediction.template(by_y).shapes["extrapolation"] / prediction.total.value
+    assert doubt.cumsum() == pytest.approx(untested.cumsum(), abs=0.04)
     binning = deciles("x", truth)
     expected = (binning.fill(truth | {"x": truth["x"] * 1.03}).values - binning.fill(truth).values) / length(truth)
     shift = prediction.template(binning).shapes["jes"] / prediction.total.value

@@ -93,17 +93,23 @@ def estimate_abcdnn(
     if missing := {name + side for name in systematics for side in ("Up", "Down")} - set(samples.shifted):
         raise InputError(f"The shifted simulation {min(missing)!r} is missing: each shift needs both Up and Down.")
     count, rehearsal = members or _MEMBERS, held_out(regions)
-    sizes = [count, *[1] * len(target.uncertainties), *([min(8, -(-count // 3))] if rehearsal else [])]
+    sizes = [
+        count,
+        *[1] * (len(target.uncertainties) + (source != "data")),
+        *([min(8, -(-count // 3))] if rehearsal else []),
+    ]
     limits = [bounds.get(name, (None, None)) for name in features]
 
-    def fit(turn: int, data: Columns, levels: Levels, stream: int = 0) -> Stages:
+    def fit(
+        turn: int, data: Columns, levels: Levels, stream: int = 0, mode: tuple[str, str] = (source, transform)
+    ) -> Stages:
         """One of the trainings in `sizes`, each with its part of the progress bar."""
 
         def report(done: float) -> None:
             progress((sum(sizes[:turn]) + done * sizes[turn]) / sum(sizes))
 
-        training = Training(sizes[turn], transform, limits, (seed % 2**63, stream), device, map_members, report)
-        return Stages.fit(data, simulated(levels.coarse), levels, features, source, training)
+        training = Training(sizes[turn], mode[1], limits, (seed % 2**63, stream), device, map_members, report)
+        return Stages.fit(data, simulated(levels.coarse), levels, features, mode[0], training)
 
     def simulated(layout: Regions) -> Columns | None:
         return None if simulation is None else in_cells(simulation, layout, layout.used)
@@ -124,10 +130,16 @@ def estimate_abcdnn(
         for name, shape in shapes.items():
             copy = stages.pool.counterpart(shape, yields[name], sigmas)
             shapes[name] = replace(shape, varied={**shape.varied, nuisance: copy})
+    if source != "data":
+        stages = fit(len(target.uncertainties) + 1, target.events, levels, mode=("data", "both"))
     predictions = {}
     for name, shape in shapes.items():
         shifted = _shifted(samples.shifted, model, name)
         total = _with_shifts(yields[name].total, shifted) if normalisation != "abcd" else yields[name].total
+        if source != "data":
+            # No control region can test what simulation adds to the data's own trend.
+            shares = np.bincount(yields[name].cells, yields[name].shares, levels.fine.size).astype(np.float64)
+            shape = replace(shape, alternative=stages.pool.sample(shares, _ROWS)[1])
         predictions[name] = Prediction(total, replace(shape, shifted=shifted))
     closures = []
     del stages  # The rehearsal needs the memory.

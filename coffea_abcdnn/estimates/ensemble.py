@@ -44,7 +44,8 @@ class EnsembleShape(Shape):
     """`table` holds equally many rows for each of `members`, in turn, and `sources` numbers their source events.
 
     `varied` has a retrained copy for each background's normalisation. `shifted` maps a name to the tables of
-    the up and down simulation, each through the correction alone.
+    the up and down simulation, each through the correction alone. `alternative` holds a prediction
+    made another way, and its distance from the nominal is an uncertainty.
     """
 
     table: Columns
@@ -55,6 +56,7 @@ class EnsembleShape(Shape):
     extrapolation: Copies
     varied: Mapping[str, Copies] = field(default_factory=dict)
     shifted: Mapping[str, tuple[Columns, Columns]] = field(default_factory=dict)
+    alternative: Columns | None = None
 
     def events(self) -> Columns:
         if self.moves:
@@ -84,6 +86,9 @@ class EnsembleShape(Shape):
         shapes = {f"extrapolation_{rank}": mode for rank, mode in enumerate(modes)}
         shapes |= {name: copies.shifts(binning, index, weight)[0].mean(axis=0) for name, copies in self.varied.items()}
         shapes |= {name: _half_difference(binning, *tables) for name, tables in self.shifted.items()}
+        if self.alternative is not None:
+            other = binning.fill(self.alternative)
+            shapes["extrapolation"] = other.values / other.total - values
         variances = (variances + rest - noise - draw_noise).clip(min=0.1 * variances)
         return Template(binning.edges, values, variances, shapes, spread=spread, members=len(replicas))
 
