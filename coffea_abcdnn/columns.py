@@ -20,6 +20,7 @@ __all__ = [
     "length",
     "matrix",
     "scaled",
+    "scramble",
     "take",
     "weighted_quantiles",
     "weights",
@@ -66,6 +67,14 @@ def concatenate(tables: Iterable[Mapping[str, Array]]) -> Columns:
     first, *rest = tables
     shared = [name for name in first if all(name in table for table in rest)]
     return {name: np.concatenate([table[name] for table in (first, *rest)]) for name in shared}
+
+
+def scramble(value: Any) -> Any:
+    """SplitMix64's output function, for uint64 arrays or, compiled, for one number."""
+    value = value + np.uint64(0x9E3779B97F4A7C15)
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
 
 
 def effective_size(weight: Array) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, Floats, length, matrix, take
+from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, Floats, length, matrix, scramble, take
 from coffea_abcdnn.errors import InputError, suggest
 from coffea_abcdnn.flow.morph import Morph
 from coffea_abcdnn.regions import Regions
@@ -123,18 +123,11 @@ def _numpy_columns(columns: Any, names: tuple[str, ...]) -> Columns:
 
 
 def _uniforms(keys: Columns, count: int) -> list[Floats]:
-    """Uniform numbers that depend on each row's values alone, by the SplitMix64 hash."""
-
-    def mix(state: Array) -> Array:
-        state = state + np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-        return state
-
+    """Uniform numbers that depend on each row's values alone."""
     state, numbers = np.zeros(length(keys), np.uint64), []
     for values in keys.values():
-        state = mix(state ^ values.astype(np.float64).view(np.uint64))
+        state = scramble(state ^ values.astype(np.float64).view(np.uint64))
     for _ in range(count):
-        state = mix(state)
+        state = scramble(state)
         numbers.append((state >> np.uint64(11)) / 2.0**53)
     return numbers

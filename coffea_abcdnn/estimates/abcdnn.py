@@ -115,7 +115,8 @@ def estimate_abcdnn(
         return None if simulation is None else in_cells(simulation, layout, layout.used)
 
     def count_yields(data: Target, layout: Regions) -> tuple[Levels, Mapping[str, Normalisation]]:
-        levels, ratio_to = Levels.choose(layout, data.events, simulated(layout)), simulated(layout)
+        ratio_to = simulated(layout)
+        levels = Levels.choose(layout, data.events, ratio_to)
         return levels, normalise(data, levels, refined=True, simulation=ratio_to if normalisation != "abcd" else None)
 
     levels, yields = count_yields(target, regions)
@@ -138,7 +139,7 @@ def estimate_abcdnn(
         total = _with_shifts(yields[name].total, shifted) if normalisation != "abcd" else yields[name].total
         if source != "data":
             # No control region can test what simulation adds to the data's own trend.
-            shares = np.bincount(yields[name].cells, yields[name].shares, levels.fine.size).astype(np.float64)
+            shares = yields[name].by_cell(levels.fine.size)
             shape = replace(shape, alternative=stages.pool.sample(shares, _ROWS)[1])
         predictions[name] = Prediction(total, replace(shape, shifted=shifted))
     closures = []

@@ -52,6 +52,7 @@ class Generator:
         self._noise, self._pick = self._generator.random((2, len(source.cells)))
         self._points = stages[0].morph.warp.forward(source.points, self._noise)
         self._members, self._moves = len(stages[0].fits), stages[0].morph.moves
+        self._cells = len(stages[0].morph.design)
         self._unchanged = [0.0] * len(stages)
 
     def sample(self, shares: Floats, count: int) -> tuple[Columns, Columns]:
@@ -63,7 +64,7 @@ class Generator:
 
     def shape(self, normalisation: Normalisation, rows: int) -> EnsembleShape:
         """About `rows` nominal rows, and the copies for their statistical and extrapolation uncertainties."""
-        shares, size = self._by_cell(normalisation, normalisation.shares), len(self._pick)
+        shares, size = normalisation.by_cell(self._cells), len(self._pick)
         each = min(size, max(rows // self._members, _LEAST_ROWS))
         windows = [(np.arange(each) + member * each) % size for member in range(self._members)]
         table = concatenate(self._run(_Draw(m, own, self._unchanged, shares), shares) for m, own in enumerate(windows))
@@ -78,7 +79,7 @@ class Generator:
                 own, member = divmod(number, self._members)
                 first = own * short % (each - short + 1)
                 changes = [gain * getattr(stage.fits[member], kind)[own] for stage in self._stages]
-                tilted = shares + gain * self._by_cell(normalisation, tilts[number])
+                tilted = shares + gain * normalisation.by_cell(self._cells, tilts[number])
                 morphs = [
                     stage.morph.redrawn(self._generator, gain * (kind == "statistical")) for stage in self._stages
                 ]
@@ -96,12 +97,9 @@ class Generator:
 
     def counterpart(self, shape: EnsembleShape, normalisation: Normalisation, gain: float) -> Copies:
         """The first member's rows of `shape`, from this generator's retraining with the same seed."""
-        shares = self._by_cell(normalisation, normalisation.shares)
+        shares = normalisation.by_cell(self._cells)
         rows = shape.sources[: len(shape.sources) // shape.members]
         return Copies(self._run(_Draw(0, rows, self._unchanged, shares), shares), np.zeros(1, int), gain)
-
-    def _by_cell(self, normalisation: Normalisation, values: Floats) -> Floats:
-        return np.bincount(normalisation.cells, values, len(self._stages[0].morph.design)).astype(np.float64)
 
     def _gain(self, pilot: _Draw, shares: Floats) -> float:
         if not self._moves:

@@ -30,6 +30,10 @@ class Normalisation:
     statistical: Floats
     extrapolation: Floats
 
+    def by_cell(self, size: int, values: Floats | None = None) -> Floats:
+        """The shares, or other values for `cells`, spread over all `size` fine cells."""
+        return np.bincount(self.cells, self.shares if values is None else values, size).astype(np.float64)
+
 
 def cell_sums(levels: Levels, table: Columns, weight: Floats | None = None) -> Floats:
     """The sum of weights in each fine cell."""

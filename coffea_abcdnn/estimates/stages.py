@@ -96,9 +96,9 @@ class Stages:
         """Its weights take the data to the predicted yield, and corrected simulation to the data's."""
         fine, morph = self.levels.fine, self.trained[-1].morph
         totals = cell_sums(self.levels, data)
-        shares = {name: np.zeros(fine.size) for name in normalisations}
-        for name, each in normalisations.items():
-            shares[name][each.cells], totals[each.cells] = each.shares, each.shares * each.total.value
+        shares = {name: each.by_cell(fine.size) for name, each in normalisations.items()}
+        for each in normalisations.values():
+            totals[each.cells] = each.shares * each.total.value
         origins, generator = fine.cells(self.inputs), np.random.default_rng(0)
         weight = weights(self.inputs) * self.source_scales[origins]
         scales = np.zeros((len(morph.members), fine.size))

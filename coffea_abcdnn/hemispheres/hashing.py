@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array
+from coffea_abcdnn.columns import Array, scramble
 from coffea_abcdnn.hemispheres.compiled import compiled
 
 __all__ = ["draw", "owners"]
@@ -22,13 +22,7 @@ def owners(offsets: Array, pt: Array, eta: Array, thrust: Array, ids: Iterable[A
     return pairs
 
 
-@compiled
-def _scramble(value: np.uint64) -> np.uint64:
-    """SplitMix64's output function."""
-    value += np.uint64(0x9E3779B97F4A7C15)
-    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return value ^ (value >> np.uint64(31))
+_scramble = compiled(scramble)
 
 
 @compiled
