@@ -17,7 +17,7 @@ from hep_ml.reweight import GBReweighter
 from training import recipe_seconds
 
 from coffea_abcdnn import Binning, Regions, estimate_abcd, extract
-from coffea_abcdnn.columns import matrix, take
+from coffea_abcdnn.core.columns import matrix, take
 
 SCORER = cases.scorer()
 

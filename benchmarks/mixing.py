@@ -21,11 +21,10 @@ from cases import SHARED
 from scipy.spatial import cKDTree
 
 from coffea_abcdnn import Binning, Hemispheres
-from coffea_abcdnn.estimates.mixing import Analysis
-from coffea_abcdnn.estimates.mixing.analysis import serially
-from coffea_abcdnn.estimates.mixing.replicas import Replicas, study
 from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.hemispheres.tree import Tree
+from coffea_abcdnn.methods.mixing.analysis import Analysis, serially
+from coffea_abcdnn.methods.mixing.replicas import Replicas, study
 
 sys.path.append(str(SHARED / "closure"))
 MATCHINGS = {

@@ -11,9 +11,10 @@ import awkward as ak
 import numpy as np
 
 from coffea_abcdnn import Binning, Hemispheres, Result
-from coffea_abcdnn.columns import scaled, take
-from coffea_abcdnn.estimates.mixing import Analysis, MixingSamples, estimate_mixing
+from coffea_abcdnn.core.columns import scaled, take
 from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn.methods.mixing.analysis import Analysis
+from coffea_abcdnn.methods.mixing.estimate import MixingSamples, estimate_mixing
 
 
 def jets(rng, size, signal=False):

@@ -18,9 +18,9 @@ from mixing_toy import MixingToy
 from scipy import stats
 
 from coffea_abcdnn import Binning, Regions, Result, Samples
-from coffea_abcdnn.columns import concatenate, scaled
-from coffea_abcdnn.estimates.abcd import estimate_abcd
+from coffea_abcdnn.core.columns import concatenate, scaled
 from coffea_abcdnn.fit.likelihood import Likelihood
+from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 
 SIGNAL_YIELD = 150
 
@@ -64,7 +64,7 @@ class GridToy:
         if self.method == "abcd":
             estimate = estimate_abcd(samples, self.regions, self.binnings)
         else:
-            from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
+            from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
 
             estimate, _ = estimate_abcdnn(
                 samples, self.regions, list(self.binnings), members=self.members, seed=int(rng.integers(2**31))

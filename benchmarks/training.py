@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 from coffea_abcdnn import Model, Regions, extract
-from coffea_abcdnn.estimates.stages import Stages
-from coffea_abcdnn.estimates.target import Target
 from coffea_abcdnn.flow.morph import Training
-from coffea_abcdnn.levels import Levels
+from coffea_abcdnn.methods.abcd.levels import Levels
+from coffea_abcdnn.methods.abcd.target import Target
+from coffea_abcdnn.methods.abcdnn.stages import Stages
 
 
 def recipe_seconds(features=4, conditions=5, steps=300):

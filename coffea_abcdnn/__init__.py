@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from coffea_abcdnn.abcd import extended_abcd
     from coffea_abcdnn.config import Config
-    from coffea_abcdnn.errors import InputError
-    from coffea_abcdnn.estimates.abcd import estimate_abcd
-    from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
+    from coffea_abcdnn.core.errors import InputError
+    from coffea_abcdnn.core.prediction import Prediction
+    from coffea_abcdnn.core.regions import Regions
+    from coffea_abcdnn.core.samples import Samples
+    from coffea_abcdnn.core.template import Binning
     from coffea_abcdnn.fit import measure
     from coffea_abcdnn.hemispheres import Hemispheres
-    from coffea_abcdnn.model import Model
-    from coffea_abcdnn.prediction import Binning, Prediction, Samples
-    from coffea_abcdnn.regions import Regions
+    from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
+    from coffea_abcdnn.methods.abcd.formula import extended_abcd
+    from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
+    from coffea_abcdnn.methods.abcdnn.model import Model
     from coffea_abcdnn.result import Result, combine
     from coffea_abcdnn.workflow import Morpher, apply_model, extract, run
 
@@ -41,21 +43,21 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package costs neither coffea nor torch.
 _HOMES = {
-    "Binning": "prediction",
+    "Binning": "core.template",
     "Config": "config",
     "Hemispheres": "hemispheres",
-    "InputError": "errors",
-    "Model": "model",
+    "InputError": "core.errors",
+    "Model": "methods.abcdnn.model",
     "Morpher": "workflow",
-    "Prediction": "prediction",
-    "Regions": "regions",
+    "Prediction": "core.prediction",
+    "Regions": "core.regions",
     "Result": "result",
-    "Samples": "prediction",
+    "Samples": "core.samples",
     "apply_model": "workflow",
     "combine": "result",
-    "estimate_abcd": "estimates.abcd",
-    "estimate_abcdnn": "estimates.abcdnn",
-    "extended_abcd": "abcd",
+    "estimate_abcd": "methods.abcd.estimate",
+    "estimate_abcdnn": "methods.abcdnn.estimate",
+    "extended_abcd": "methods.abcd.formula",
     "extract": "workflow",
     "measure": "fit",
     "run": "workflow",

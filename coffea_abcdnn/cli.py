@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from coffea_abcdnn import __version__
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = ["app", "main"]
 
@@ -85,7 +85,7 @@ def apply(
 
     checked = Config.load(config)
 
-    from coffea_abcdnn.model import Model
+    from coffea_abcdnn.methods.abcdnn.model import Model
     from coffea_abcdnn.workflow import apply_model
 
     apply_model(checked, Model.load(model), output)

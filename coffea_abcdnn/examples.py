@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = ["copy_examples", "examples_folder"]
 

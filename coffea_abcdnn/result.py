@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import IDENTITY, Columns, length
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.estimates.abcd import predict_by_bin
-from coffea_abcdnn.estimates.target import Target
+from coffea_abcdnn.core.columns import IDENTITY, Columns, length
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.prediction import Axis, Estimate
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.core.template import Binning, Observable, Template
 from coffea_abcdnn.fit import Channel, write_fit
-from coffea_abcdnn.prediction import Background, Binning, Estimate, Observable, Samples, Template
-from coffea_abcdnn.prediction.base import Axis
-from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.methods.abcd.estimate import predict_by_bin
+from coffea_abcdnn.methods.abcd.target import Target
+from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.report.histograms import histograms
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.validation import Assessment, SignalRegion

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from coffea_abcdnn.columns import concatenate, length, take, weighted_quantiles, weights
-from coffea_abcdnn.prediction import Binning
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import concatenate, length, take, weighted_quantiles, weights
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.template import Binning
 
 GRID = Regions.grid({"nj": [4, 5, 6], "nb": [1, 2]})
 

@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coffea_abcdnn.abcd import check_layout, extended_abcd, held_out
-from coffea_abcdnn.columns import concatenate, weights
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.estimates.abcd import estimate_abcd
-from coffea_abcdnn.estimates.normalisation import normalise
-from coffea_abcdnn.estimates.target import Target
-from coffea_abcdnn.levels import Levels
-from coffea_abcdnn.prediction import Background, Binning, Samples
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import concatenate, weights
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.core.template import Binning
+from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
+from coffea_abcdnn.methods.abcd.formula import extended_abcd
+from coffea_abcdnn.methods.abcd.levels import Levels
+from coffea_abcdnn.methods.abcd.normalisation import normalise
+from coffea_abcdnn.methods.abcd.stencil import check_layout, held_out
+from coffea_abcdnn.methods.abcd.target import Target
 
 CMS = np.array([[379716, 307929, 239622], [154165, 197575, np.nan]])
 GRID = Regions.grid({"nb": [0, 1], "nj": [0, 1, 2]})

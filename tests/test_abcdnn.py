@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from flow_toys import GRID, cells_of, counts, deciles, jets, merged, shape_error, truth_of, weighted
 
-from coffea_abcdnn.columns import length, scaled, take, weights
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.estimates import abcdnn
-from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
-from coffea_abcdnn.prediction import Background, Samples
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import length, scaled, take, weights
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.methods.abcdnn import estimate as abcdnn
+from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
 
 SIZE = 40_000
 XY = ["x", "y", lambda table: table["x"] / table["y"]]

@@ -10,7 +10,8 @@ import uproot
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
 from coffea_abcdnn import Config, InputError, extract
-from coffea_abcdnn.execution import UserProcessor, open_pool
+from coffea_abcdnn.extraction.pool import open_pool
+from coffea_abcdnn.extraction.processor import UserProcessor
 from coffea_abcdnn.workflow import Job
 from coffea_abcdnn.workflow.extraction import extract_samples
 
@@ -155,7 +156,7 @@ def test_a_processor_has_the_same_hash_in_every_process(tmp_path):
         "class Mine(abc.ABC):\n"
         "    def process(self, events):\n        return double(PATHS), events in {'x', 'y', 'z'}\n"
     )
-    code = "from coffea_abcdnn.execution.shipping import pack, Path; print(pack('mine.py:Mine', Path())[1])"
+    code = "from coffea_abcdnn.extraction.shipping import pack, Path; print(pack('mine.py:Mine', Path())[1])"
     environment = os.environ | {"PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert printed.strip() == UserProcessor("mine.py:Mine", tmp_path).digest

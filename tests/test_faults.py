@@ -13,7 +13,7 @@ from flat_files import assert_same, config_for, toy_table, write
 
 from coffea_abcdnn import InputError, extract, run, storage
 from coffea_abcdnn.config import Execution
-from coffea_abcdnn.execution import open_pool
+from coffea_abcdnn.extraction.pool import open_pool
 
 PROCESSOR = """
 import os, signal

@@ -20,7 +20,7 @@ from aiohttp import web
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
 from coffea_abcdnn import Config, InputError, extract, run
-from coffea_abcdnn.execution import Pool
+from coffea_abcdnn.extraction.pool import Pool
 from coffea_abcdnn.report import page
 from coffea_abcdnn.workflow import Job
 from coffea_abcdnn.workflow.extraction import extract_samples, extract_tables

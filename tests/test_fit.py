@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.fit import Channel, measure, write_fit
 from coffea_abcdnn.fit.model import identifier
-from coffea_abcdnn.prediction import Template
 
 EDGES = np.array([0.0, 1, 2, 4])
 

@@ -12,7 +12,7 @@ import uproot
 from flat_files import config_for, toy_table, write
 
 from coffea_abcdnn import InputError, Model, apply_model, run, storage
-from coffea_abcdnn.execution import Pool
+from coffea_abcdnn.extraction.pool import Pool
 from coffea_abcdnn.report import page
 
 TABLE = toy_table(3000, seed=1)

@@ -9,15 +9,17 @@ import numpy as np
 import pytest
 
 from coffea_abcdnn import Binning, InputError, Result
-from coffea_abcdnn.columns import take
-from coffea_abcdnn.estimates.mixing import MixingSamples, Training, application, estimate_mixing
-from coffea_abcdnn.estimates.mixing.analysis import serially
-from coffea_abcdnn.estimates.mixing.application import Role, apply
-from coffea_abcdnn.estimates.mixing.shape import MixedShape
-from coffea_abcdnn.estimates.mixing.sidebands import measure_pulls
+from coffea_abcdnn.core.columns import take
 from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn.methods.mixing import application
+from coffea_abcdnn.methods.mixing.analysis import serially
+from coffea_abcdnn.methods.mixing.application import Role, apply
+from coffea_abcdnn.methods.mixing.classifier import Training
+from coffea_abcdnn.methods.mixing.estimate import MixingSamples, estimate_mixing
+from coffea_abcdnn.methods.mixing.shape import MixedShape
+from coffea_abcdnn.methods.mixing.sidebands import measure_pulls
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import mixing_toy as toy

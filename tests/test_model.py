@@ -6,11 +6,11 @@ import pytest
 from flow_toys import GRID, cells_of, jets, shape_error, truth_of, weighted
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import concatenate, take
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
-from coffea_abcdnn.model import Model
-from coffea_abcdnn.prediction import Samples
+from coffea_abcdnn.core.columns import concatenate, take
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
+from coffea_abcdnn.methods.abcdnn.model import Model
 
 DATA = jets(np.random.default_rng(0), 30_000) | {"event": np.arange(30_000) + 2**33}
 

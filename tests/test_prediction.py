@@ -5,20 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.prediction import (
-    Closure,
-    Estimate,
-    EventShape,
-    Prediction,
-    Template,
-    Yield,
-    at_fixed_total,
-    default_binning,
-    replica_spread,
-)
-from coffea_abcdnn.prediction.covariance import MAX_VARIATIONS, eigen_variations
-from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
+from coffea_abcdnn.core.binning import default_binning
+from coffea_abcdnn.core.covariance import MAX_VARIATIONS, at_fixed_total, eigen_variations, replica_spread
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.prediction import Closure, Estimate, EventShape, Prediction, Yield
+from coffea_abcdnn.core.template import Template
+from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 
 seeds = st.integers(0, 2**32 - 1)
 quick = settings(max_examples=40, deadline=None, derandomize=True)

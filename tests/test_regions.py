@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.levels import Levels
-from coffea_abcdnn.regions import OUTSIDE, Regions
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.regions import OUTSIDE, Regions
+from coffea_abcdnn.methods.abcd.levels import Levels
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -18,11 +18,11 @@ from matplotlib.figure import Figure
 from rich.console import Console
 
 from coffea_abcdnn import Binning, InputError, Regions, Result, Samples, plots, run
-from coffea_abcdnn.columns import concatenate, scaled, take
-from coffea_abcdnn.estimates.abcd import estimate_abcd
+from coffea_abcdnn.core.columns import concatenate, scaled, take
+from coffea_abcdnn.core.samples import Background
 from coffea_abcdnn.fit import measure
-from coffea_abcdnn.prediction import Background
-from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
+from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
+from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.result import combine
 
 MARKUP = '<b id="injected">[/red] {{ 7*7 }} $x^$'

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import pickle
+import pkgutil
 
 import awkward as ak
 import numpy as np
@@ -12,8 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from coffea_abcdnn import InputError, Regions, storage
-from coffea_abcdnn.digest import digest
-from coffea_abcdnn.storage import objects
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.storage import objects, schema
 
 PLAIN = st.recursive(
     st.none()
@@ -58,20 +60,39 @@ def test_every_damaged_byte_and_every_cut_is_refused(tmp_path):
 def test_another_kind_and_a_newer_version_are_refused(monkeypatch):
     with pytest.raises(InputError, match="not a saved model"):
         storage.loads(storage.dumps(1, "library"), "model")
-    monkeypatch.setattr(objects, "FORMAT_VERSION", 2)
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    monkeypatch.setattr(objects, "FORMAT_VERSION", 3)
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
         storage.loads(storage.dumps(1, "model"), "model")
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [("pathlib", "Path"), ("coffea_abcdnn.storage.files", "Path"), ("coffea_abcdnn.execution.selection", "Selection")],
-)
-def test_loading_builds_only_plain_classes_of_this_package(module, name):
-    header = {"format": "model", "format_version": 1, "value": ["class", module, name, {}]}
+def crafted(version, value):
+    header = {"format": "model", "format_version": version, "value": value}
     tensors = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
-    with pytest.raises(InputError, match="damaged"):
-        storage.loads(safetensors.numpy.save(tensors | {"checksum": objects._checksum(tensors)}), "model")
+    return safetensors.numpy.save(tensors | {"checksum": objects._checksum(tensors)})
+
+
+def test_loading_builds_only_the_schemas_records():
+    """Each of these classes could be built from no arguments, were a file allowed to name it."""
+    assert storage.loads(crafted(2, ["record", "yield", {"value": 3.0}]), "model").value == 3
+    for module, name in [("pathlib", "Path"), ("coffea_abcdnn.hemispheres.matching", "Matching")]:
+        with pytest.raises(InputError, match="damaged"):
+            storage.loads(crafted(1, ["class", module, name, {}]), "model")
+        with pytest.raises(InputError, match="another package"):
+            storage.loads(crafted(2, ["record", f"{module}:{name}", {}]), "model")
+
+
+@pytest.mark.parametrize("record", schema.records().values(), ids=schema.records())
+def test_the_schema_has_every_field_of_its_classes(record):
+    cls = pkgutil.resolve_name(record.home)
+    assert sorted(record.attributes.values()) == sorted(field.name for field in dataclasses.fields(cls))
+    assert schema.record_of(cls) is record
+
+
+def test_a_file_names_no_module_or_class():
+    content = storage.dumps(Regions.grid({"a": [1, 2], "b": [0, 1]}), "thing")
+    assert b'"regions"' in content
+    assert b"coffea_abcdnn" not in content
+    assert b"Regions" not in content
 
 
 @pytest.mark.parametrize("remote", [False, True])

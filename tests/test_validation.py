@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coffea_abcdnn.columns import concatenate, scaled
-from coffea_abcdnn.prediction import Binning, Closure, EventShape, Prediction, Shape, Template, Yield, replica_spread
+from coffea_abcdnn.core.columns import concatenate, scaled
+from coffea_abcdnn.core.covariance import replica_spread
+from coffea_abcdnn.core.prediction import Closure, EventShape, Prediction, Shape, Yield
+from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation import HeldOut, validate, widened
 from coffea_abcdnn.validation.significance import discrepancy, quadratic_tail
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
-from coffea_abcdnn.errors import suggest
+from coffea_abcdnn.core.errors import suggest
 
 __all__ = ["Listed", "Name", "Number", "Positive", "Section", "Text", "as_list", "in_units"]
 

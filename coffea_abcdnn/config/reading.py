@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import ValidationError
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.storage import read_bytes
 
 __all__ = ["explain", "read_yaml"]

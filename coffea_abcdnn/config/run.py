@@ -11,13 +11,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
-from coffea_abcdnn.columns import IDENTITY, WEIGHT
 from coffea_abcdnn.config.base import Name, Number, Positive, Section, Text, as_list, in_units
 from coffea_abcdnn.config.mixing import Mixing
 from coffea_abcdnn.config.reading import explain, read_yaml
 from coffea_abcdnn.config.samples import Sample
-from coffea_abcdnn.errors import suggest
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import IDENTITY, WEIGHT
+from coffea_abcdnn.core.errors import suggest
+from coffea_abcdnn.core.regions import Regions
 
 __all__ = ["Abcd", "Abcdnn", "Config", "ConfigLike", "Execution", "Feature"]
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import Floats
+from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.template import Binning, Template, stacked_hist
 from coffea_abcdnn.fit.model import DATA, PLACEHOLDER, FitChannel, Process
-from coffea_abcdnn.prediction import Binning, Template
-from coffea_abcdnn.prediction.template import stacked_hist
 
 __all__ = ["write_datacard"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.text import Text
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.fit.export import WORKSPACE
 from coffea_abcdnn.fit.model import PLACEHOLDER
 

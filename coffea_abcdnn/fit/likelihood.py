@@ -15,8 +15,8 @@ from iminuit import Minuit
 from scipy.optimize import brentq
 from scipy.special import log_ndtr
 
-from coffea_abcdnn.columns import Floats
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = ["Likelihood"]
 

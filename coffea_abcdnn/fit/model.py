@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from coffea_abcdnn.columns import Floats
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.prediction import Template
-from coffea_abcdnn.prediction.template import source_of
+from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.template import Template, source_of
 
 __all__ = [
     "DATA",

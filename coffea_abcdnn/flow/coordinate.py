@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats
 
 __all__ = ["Coordinate", "spikes"]
 

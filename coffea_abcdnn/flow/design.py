@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats
 
 __all__ = ["Design"]
 

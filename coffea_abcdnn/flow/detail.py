@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.flow.coordinate import Coordinate
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events

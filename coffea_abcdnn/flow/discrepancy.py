@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.columns import Array, effective_size
+from coffea_abcdnn.core.columns import Array, effective_size
 from coffea_abcdnn.flow.network import Inputs, Network, random_directions
 
 __all__ = ["Discrepancy", "Source", "chunks", "draw_frequencies"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array
+from coffea_abcdnn.core.columns import Array
 
 __all__ = ["Events"]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.flow.events import Events
 
 __all__ = ["Frames", "Moments"]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from coffea_abcdnn.columns import Array, Floats
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.detail import Detail, fit_details
 from coffea_abcdnn.flow.discrepancy import chunks

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.columns import Array
+from coffea_abcdnn.core.columns import Array
 
 __all__ = ["Inputs", "Layers", "Layout", "Network", "layout"]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.flow.train import Fitted, Problem, train
 
 __all__ = ["MapLike", "choose_device", "one_thread", "train_members"]

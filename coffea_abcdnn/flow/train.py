@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.columns import Array, Floats, effective_size
+from coffea_abcdnn.core.columns import Array, Floats, effective_size
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.discrepancy import Discrepancy, Source, draw_frequencies
 from coffea_abcdnn.flow.events import Events

@@ -7,7 +7,7 @@ from graphlib import TopologicalSorter
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Floats, effective_size, weighted_quantiles
+from coffea_abcdnn.core.columns import Array, Floats, effective_size, weighted_quantiles
 from coffea_abcdnn.flow.coordinate import Coordinate, spikes
 from coffea_abcdnn.flow.events import Events
 

@@ -8,9 +8,9 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn import columns
-from coffea_abcdnn.columns import Array, Columns
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core import columns
+from coffea_abcdnn.core.columns import Array, Columns
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres import jets as flat_jets
 from coffea_abcdnn.hemispheres.compiled import compiled
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, scramble
+from coffea_abcdnn.core.columns import Array, scramble
 from coffea_abcdnn.hemispheres.compiled import compiled
 
 __all__ = ["draw", "owners"]

@@ -6,8 +6,8 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.columns import Array
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = [
     "MAX_JETS",

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import Array
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres.halves import Halves
 from coffea_abcdnn.hemispheres.matching import Keys
 from coffea_abcdnn.hemispheres.search import Index

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Columns
-from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.core.columns import Array, Columns
+from coffea_abcdnn.core.errors import InputError, suggest
 
 __all__ = ["CATEGORIES", "MATCHINGS", "VARIABLES", "Keys", "Matching", "Variable", "rapidity"]
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.columns import WEIGHT, Array
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import WEIGHT, Array
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres import jets as flat_jets
 from coffea_abcdnn.hemispheres.library import Library
 from coffea_abcdnn.hemispheres.matching import CATEGORIES

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array
-from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.errors import InputError, suggest
 
 __all__ = ["MAX_K", "SETS", "Pairs", "as_pairs"]
 

@@ -9,8 +9,8 @@ import awkward as ak
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres import hashing
 from coffea_abcdnn.hemispheres import jets as flat_jets
 from coffea_abcdnn.hemispheres.halves import Halves

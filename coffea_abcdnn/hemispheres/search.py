@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres.matching import CATEGORIES, Keys
 from coffea_abcdnn.hemispheres.tree import NONE, Tree
 

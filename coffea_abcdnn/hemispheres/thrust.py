@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array
+from coffea_abcdnn.core.columns import Array
 from coffea_abcdnn.hemispheres.compiled import compiled
 
 __all__ = ["SUMS", "split"]

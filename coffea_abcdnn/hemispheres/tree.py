@@ -6,7 +6,7 @@ through minima and maxima alone, which spares the mispredicted branches of a hea
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array
+from coffea_abcdnn.core.columns import Array
 from coffea_abcdnn.hemispheres import lanes
 from coffea_abcdnn.hemispheres.compiled import compiled
 from coffea_abcdnn.hemispheres.lanes import WIDTH

@@ -5,7 +5,7 @@ import os
 import awkward as ak
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = ["write_events"]
 

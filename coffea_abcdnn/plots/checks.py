@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from coffea_abcdnn.columns import Floats
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.binning import thinned
+from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.template import source_label
 from coffea_abcdnn.plots.panel import legend
 from coffea_abcdnn.plots.style import GREY, panels, plain, styled
-from coffea_abcdnn.prediction.binning import thinned
-from coffea_abcdnn.prediction.template import source_label
 from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.joint import Standardiser

@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from coffea_abcdnn.errors import InputError, suggest
+from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.plots.panel import Panel, shape_alone
 from coffea_abcdnn.plots.style import GREY, ORANGE, PURPLE, RED, ratio_panels, styled
-from coffea_abcdnn.prediction import Binning, Template
-from coffea_abcdnn.regions import Regions
 from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.control import ControlRegion, covering

@@ -5,10 +5,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.plots.panel import legend
 from coffea_abcdnn.plots.style import BLUE, GREY, RED, panels, plain, styled
-from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
 from coffea_abcdnn.validation import Assessment
 
 __all__ = ["learned_maps", "training"]

@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-from coffea_abcdnn.errors import InputError, suggest
-from coffea_abcdnn.estimates.mixing.diagnostics import MixingDiagnostics
+from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
 from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, panels, plain, ratio_panels, styled
 
 __all__ = ["chi2_scan", "figures", "pulls", "replica_bias", "signal_survival"]

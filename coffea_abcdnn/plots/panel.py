@@ -9,9 +9,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from coffea_abcdnn.columns import Floats
+from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.plots.style import BLUE, GREY, plain
-from coffea_abcdnn.prediction import Template
 
 __all__ = ["Panel", "legend", "shape_alone"]
 

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from coffea_abcdnn.prediction import Binning, Template
-from coffea_abcdnn.prediction.template import stacked_hist
+from coffea_abcdnn.core.template import Binning, Template, stacked_hist
 from coffea_abcdnn.validation import Assessment
 
 if TYPE_CHECKING:

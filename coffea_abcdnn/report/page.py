@@ -12,8 +12,8 @@ import jinja2
 from matplotlib.figure import Figure
 
 from coffea_abcdnn import plots, storage
+from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.plots.style import styled
-from coffea_abcdnn.prediction.diagnostics import FlowDiagnostics
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.report.tables import budget_tables, closure_tables, control_table, yield_table
 from coffea_abcdnn.validation import Assessment

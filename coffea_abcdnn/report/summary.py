@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from coffea_abcdnn.columns import weights
-from coffea_abcdnn.prediction import Template, Yield
+from coffea_abcdnn.core.columns import weights
+from coffea_abcdnn.core.prediction import Yield
+from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.validation import Assessment
 
 __all__ = ["summary", "with_error"]

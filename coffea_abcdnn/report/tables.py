@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from coffea_abcdnn.prediction.template import source_label
+from coffea_abcdnn.core.template import source_label
 from coffea_abcdnn.report.summary import summary, with_error
 from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title

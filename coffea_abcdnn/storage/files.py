@@ -16,7 +16,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = [
     "FORMAT_VERSION",
@@ -32,7 +32,7 @@ __all__ = [
     "write_json",
 ]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BLOCK = 2**23
 
 Location = str | os.PathLike[str]

@@ -1,13 +1,11 @@
 """Plain data as one checksummed safetensors file, with no pickled code.
 
 Plain data are None, booleans, numbers, strings, bytes, numeric arrays, and lists, tuples, mappings and
-this package's dataclasses that hold them. An array that is held twice is stored once.
+the schema's records that hold them. An array that is held twice is stored once.
 """
 
-import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +14,16 @@ import safetensors.numpy
 import xxhash
 from safetensors import SafetensorError
 
-from coffea_abcdnn.columns import Array
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.storage import format1, schema
 from coffea_abcdnn.storage.files import FORMAT_VERSION, Location, atomic, check_format, read_bytes
 
 __all__ = ["dumps", "load", "loads", "save"]
 
-_PACKAGE = "coffea_abcdnn."
+
+class _UnknownRecord(KeyError):
+    pass
 
 
 def save(location: Location, value: object, kind: str) -> None:
@@ -68,9 +69,11 @@ def _value(read: Callable[[], dict[str, Array]], kind: str, source: str) -> Any:
         if not np.array_equal(checksum, _checksum(arrays)):
             raise damaged
         return _decode(header["value"], arrays)
+    except _UnknownRecord as error:
+        raise InputError(f"{source} holds a record {error} of another package's method. Import that first.") from None
     except InputError:
         raise
-    except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, ImportError, RecursionError) as error:
+    except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise damaged from error
 
 
@@ -80,10 +83,6 @@ def _checksum(arrays: Mapping[str, Array]) -> Array:
         digest.update(f"{name}{array.dtype}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return np.frombuffer(digest.digest(), np.uint8)
-
-
-def _is_plain_class(cls: Any) -> bool:
-    return dataclasses.is_dataclass(cls) and cls.__module__.startswith(_PACKAGE) and "__call__" not in dir(cls)
 
 
 def _encode(value: Any, held: dict[int, tuple[str, Array]]) -> Any:
@@ -100,10 +99,8 @@ def _encode(value: Any, held: dict[int, tuple[str, Array]]) -> Any:
             return ["list" if isinstance(value, list) else "tuple", [_encode(item, held) for item in value]]
         case Mapping():
             return ["dict", [[_encode(key, held), _encode(item, held)] for key, item in value.items()]]
-    if not _is_plain_class(cls := type(value)):
-        raise TypeError(f"A {cls.__name__} is not plain data, and cannot be saved.")
-    fields = {field.name: _encode(getattr(value, field.name), held) for field in dataclasses.fields(cls) if field.init}
-    return ["class", cls.__module__, cls.__name__, fields]
+    record = schema.record_of(type(value))
+    return ["record", record.tag, {field: _encode(item, held) for field, item in record.fields_of(value).items()}]
 
 
 def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
@@ -118,7 +115,11 @@ def _decode(node: Any, arrays: Mapping[str, Array]) -> Any:
             return (list if kind == "list" else tuple)(_decode(item, arrays) for item in items)
         case ["dict", items]:
             return {_decode(key, arrays): _decode(item, arrays) for key, item in items}
-        case ["class", module, name, fields] if module.startswith(_PACKAGE) and "__" not in module:
-            if _is_plain_class(cls := getattr(import_module(module), name)):
-                return cls(**{key: _decode(item, arrays) for key, item in fields.items()})
+        case ["record", tag, fields]:
+            if tag not in schema.records():
+                raise _UnknownRecord(tag)
+            return schema.records()[tag].build({key: _decode(item, arrays) for key, item in fields.items()})
+        case ["class", _, name, fields]:
+            tag, upgraded = format1.upgraded(name, {key: _decode(item, arrays) for key, item in fields.items()})
+            return schema.records()[tag].build(upgraded)
     raise ValueError("not plain data")

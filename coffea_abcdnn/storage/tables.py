@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.columns import Columns
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.columns import Columns
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.storage.files import Location, atomic, filesystem
 
 __all__ = ["Table", "read_parquet", "write_parquet", "write_root"]

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from coffea_abcdnn.columns import Columns, weights
-from coffea_abcdnn.errors import InputError, suggest
-from coffea_abcdnn.prediction import Background, Binning, Estimate, Prediction, Template, Yield
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import Columns, weights
+from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.prediction import Estimate, Prediction, Yield
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Background
+from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation.comparison import HeldOut
 from coffea_abcdnn.validation.control import ControlRegion
 from coffea_abcdnn.validation.nonclosure import widened

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from coffea_abcdnn.columns import Columns, Floats, effective_size, weights
-from coffea_abcdnn.prediction import Binning, Closure, Observable, Template, at_fixed_total
-from coffea_abcdnn.prediction.binning import quantile_binning, thinned
+from coffea_abcdnn.core.binning import quantile_binning, thinned
+from coffea_abcdnn.core.columns import Columns, Floats, effective_size, weights
+from coffea_abcdnn.core.covariance import at_fixed_total
+from coffea_abcdnn.core.prediction import Closure
+from coffea_abcdnn.core.template import Binning, Observable, Template
 from coffea_abcdnn.validation.significance import Discrepancy, discrepancy
 
 __all__ = ["Comparison", "HeldOut"]

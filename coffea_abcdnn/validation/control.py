@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.columns import Columns, concatenate, length, scaled, take, weights
-from coffea_abcdnn.prediction import Binning, Estimate, Samples, Template, default_binning
-from coffea_abcdnn.prediction.binning import thinned
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.binning import default_binning, thinned
+from coffea_abcdnn.core.columns import Columns, concatenate, length, scaled, take, weights
+from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.core.template import Binning, Template
 
 __all__ = ["ControlRegion", "control_regions", "covering", "split"]
 

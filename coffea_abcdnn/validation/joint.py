@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coffea_abcdnn.columns import Array, Columns, Floats, column, length, weights
-from coffea_abcdnn.prediction import Binning
+from coffea_abcdnn.core.columns import Array, Columns, Floats, column, length, weights
+from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.validation.comparison import LEAST_EVENTS, HeldOut
 from coffea_abcdnn.validation.significance import Discrepancy
 

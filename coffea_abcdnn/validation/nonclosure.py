@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 
-from coffea_abcdnn.columns import Columns, Floats
-from coffea_abcdnn.prediction import Binning, Prediction, Shape, Template, Yield
+from coffea_abcdnn.core.columns import Columns, Floats
+from coffea_abcdnn.core.prediction import Prediction, Shape, Yield
+from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation.comparison import HeldOut
 
 __all__ = ["widened"]

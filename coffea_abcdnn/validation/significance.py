@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
-from coffea_abcdnn.columns import Floats
+from coffea_abcdnn.core.columns import Floats
 
 __all__ = ["Discrepancy", "discrepancy", "quadratic_tail"]
 

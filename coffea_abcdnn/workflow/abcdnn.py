@@ -1,10 +1,11 @@
 """Train ABCDnn with a run's config."""
 
 from coffea_abcdnn.config import Abcdnn
-from coffea_abcdnn.estimates.abcdnn import estimate_abcdnn
+from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.flow.schedule import choose_device
-from coffea_abcdnn.model import Model
-from coffea_abcdnn.prediction import Estimate, Samples
+from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
+from coffea_abcdnn.methods.abcdnn.model import Model
 from coffea_abcdnn.workflow.job import Job
 
 __all__ = ["estimate"]

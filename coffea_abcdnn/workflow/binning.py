@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from coffea_abcdnn.columns import Columns
 from coffea_abcdnn.config import Config
-from coffea_abcdnn.prediction import Binning, default_binning
+from coffea_abcdnn.core.binning import default_binning
+from coffea_abcdnn.core.columns import Columns
+from coffea_abcdnn.core.template import Binning
 
 __all__ = ["binnings"]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.digest import digest
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.errors import InputError
 
 __all__ = ["Cache", "code_digest"]
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, length, take
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.execution import Dataset
-from coffea_abcdnn.execution.selection import Part, Selection
-from coffea_abcdnn.prediction import Background, Samples
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, length, take
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.extraction.datasets import Dataset
+from coffea_abcdnn.extraction.selection import Part, Selection
 from coffea_abcdnn.workflow.job import Job
 
 __all__ = ["Extraction", "cutflow_entry", "extract_samples", "extract_tables", "normalisation", "repeated_rows"]

@@ -13,16 +13,18 @@ import awkward as ak
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Columns
-from coffea_abcdnn.digest import digest
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.execution import Chunk, UnreadableFile, UserProcessor, read_chunk
-from coffea_abcdnn.execution.selection import identity
+from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Columns
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.extraction.chunks import Chunk, read_chunk
+from coffea_abcdnn.extraction.files import UnreadableFile
+from coffea_abcdnn.extraction.processor import UserProcessor
+from coffea_abcdnn.extraction.selection import identity
 from coffea_abcdnn.workflow.cache import code_digest
 from coffea_abcdnn.workflow.job import Job
 
 if TYPE_CHECKING:
-    from coffea_abcdnn.model import Model
+    from coffea_abcdnn.methods.abcdnn.model import Model
 
 __all__ = ["Morpher", "write_friends"]
 

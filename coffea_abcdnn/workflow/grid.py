@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.abcd import check_layout
-from coffea_abcdnn.columns import concatenate, take
 from coffea_abcdnn.config import Abcdnn
-from coffea_abcdnn.prediction import Estimate, Samples
+from coffea_abcdnn.core.columns import concatenate, take
+from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.methods.abcd.stencil import check_layout
 from coffea_abcdnn.workflow.binning import binnings
 from coffea_abcdnn.workflow.extraction import extract_samples
 from coffea_abcdnn.workflow.friends import write_friends
 from coffea_abcdnn.workflow.job import Job, Outcome
 
 if TYPE_CHECKING:
-    from coffea_abcdnn.model import Model
+    from coffea_abcdnn.methods.abcdnn.model import Model
 
 __all__ = ["STEPS", "run"]
 
@@ -29,7 +30,7 @@ def run(job: Job) -> Outcome:
     config, regions = job.config, job.config.grid
     check_layout(regions)
     if isinstance(config.method, Abcdnn) and job.last_step != "extract":
-        from coffea_abcdnn.estimates.abcdnn import check_size  # Imports torch.
+        from coffea_abcdnn.methods.abcdnn.estimate import check_size  # Imports torch.
 
         check_size(regions, list(config.features))
     extraction = extract_samples(job)
@@ -47,7 +48,7 @@ def run(job: Job) -> Outcome:
             files |= friends
         files[MODEL_FILE] = storage.dumps(model, "model")
     else:
-        from coffea_abcdnn.estimates.abcd import estimate_abcd
+        from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 
         # The formula needs events in every bin of every region, so the smallest region sets the bins.
         cells = regions.cells(samples.data)

@@ -10,16 +10,20 @@ from typing import Any, TypeVar
 
 import awkward as ak
 
-from coffea_abcdnn.columns import Columns
 from coffea_abcdnn.config import Config
-from coffea_abcdnn.digest import digest
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.execution import Chunk, Dataset, Pool, UnreadableFile, UserProcessor, find_datasets, read_chunk
-from coffea_abcdnn.execution.chunks import chunks_of
-from coffea_abcdnn.execution.datasets import locate
-from coffea_abcdnn.prediction import Binning, Estimate, Samples
-from coffea_abcdnn.progress import progress
-from coffea_abcdnn.regions import Regions
+from coffea_abcdnn.core.columns import Columns
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.core.progress import progress
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.core.template import Binning
+from coffea_abcdnn.extraction.chunks import Chunk, chunks_of, read_chunk
+from coffea_abcdnn.extraction.datasets import Dataset, find_datasets, locate
+from coffea_abcdnn.extraction.files import UnreadableFile
+from coffea_abcdnn.extraction.pool import Pool
+from coffea_abcdnn.extraction.processor import UserProcessor
 from coffea_abcdnn.workflow.cache import Cache, code_digest
 
 __all__ = ["Job", "Outcome", "StepFinished"]

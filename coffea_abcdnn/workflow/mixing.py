@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from coffea_abcdnn.config.mixing import Mixing
-from coffea_abcdnn.errors import InputError, suggest
-from coffea_abcdnn.estimates.mixing import Analysis, MixingSamples, Training, estimate_mixing
-from coffea_abcdnn.estimates.mixing.analysis import SCORE
-from coffea_abcdnn.execution import UserProcessor
-from coffea_abcdnn.execution.shipping import user_errors
+from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.extraction.processor import UserProcessor
+from coffea_abcdnn.extraction.shipping import user_errors
 from coffea_abcdnn.hemispheres.matching import VARIABLES, Matching
 from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn.methods.mixing.analysis import SCORE, Analysis
+from coffea_abcdnn.methods.mixing.classifier import Training
+from coffea_abcdnn.methods.mixing.estimate import MixingSamples, estimate_mixing
 from coffea_abcdnn.workflow.binning import binnings
 from coffea_abcdnn.workflow.job import Job, Outcome
 from coffea_abcdnn.workflow.mixing_split import split_samples

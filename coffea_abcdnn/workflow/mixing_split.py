@@ -8,13 +8,13 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, take
-from coffea_abcdnn.digest import digest
-from coffea_abcdnn.errors import InputError
-from coffea_abcdnn.execution import Chunk, UserProcessor, generator_weights
-from coffea_abcdnn.execution.processor import SELECTED, flat
-from coffea_abcdnn.execution.selection import event_weights, identity
-from coffea_abcdnn.execution.shipping import user_errors
+from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, take
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.extraction.chunks import Chunk
+from coffea_abcdnn.extraction.processor import SELECTED, UserProcessor, flat
+from coffea_abcdnn.extraction.selection import event_weights, generator_weights, identity
+from coffea_abcdnn.extraction.shipping import user_errors
 from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Part, Sharded

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from coffea_abcdnn.errors import InputError
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.storage import Location, read_json, write_json
 
 __all__ = ["Output", "open_output"]

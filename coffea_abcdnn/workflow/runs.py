@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from coffea_abcdnn.config import Config, ConfigLike
-from coffea_abcdnn.digest import digest
-from coffea_abcdnn.errors import InputError, suggest
-from coffea_abcdnn.execution import open_pool
-from coffea_abcdnn.prediction import Samples
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.extraction.pool import open_pool
 from coffea_abcdnn.storage import Location, write_json
 from coffea_abcdnn.workflow.cache import code_digest
 from coffea_abcdnn.workflow.extraction import extract_samples
@@ -22,7 +22,7 @@ from coffea_abcdnn.workflow.job import Job, Outcome, StepFinished
 from coffea_abcdnn.workflow.output import Output, open_output
 
 if TYPE_CHECKING:
-    from coffea_abcdnn.model import Model
+    from coffea_abcdnn.methods.abcdnn.model import Model
     from coffea_abcdnn.result import Result
 
 __all__ = ["apply_model", "combine_runs", "extract", "run"]

@@ -1,0 +1,1 @@
+"""What every layer shares: tables, regions, templates and predictions."""

@@ -1,0 +1,91 @@
+"""Flat event tables: a dict of equally long numpy arrays."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coffea_abcdnn.core.errors import InputError, suggest
+
+__all__ = [
+    "IDENTITY",
+    "WEIGHT",
+    "Array",
+    "Columns",
+    "Floats",
+    "column",
+    "concatenate",
+    "effective_size",
+    "length",
+    "matrix",
+    "scaled",
+    "scramble",
+    "take",
+    "weighted_quantiles",
+    "weights",
+]
+
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+Columns = dict[str, Array]
+
+WEIGHT = "weight"
+IDENTITY = ("run", "luminosityBlock", "event")
+
+
+def length(table: Mapping[str, Array]) -> int:
+    return len(next(iter(table.values()), ()))
+
+
+def column(table: Mapping[str, Array], name: str) -> Array:
+    if name not in table:
+        raise InputError(f"There is no column {name!r}. {suggest(name, table)}")
+    return table[name]
+
+
+def weights(table: Mapping[str, Array]) -> Floats:
+    """The `weight` column, or ones."""
+    return np.asarray(table[WEIGHT], np.float64) if WEIGHT in table else np.ones(length(table))
+
+
+def matrix(table: Mapping[str, Array], names: Iterable[str]) -> Floats:
+    """The named columns side by side, as (events, names)."""
+    return np.stack([column(table, name) for name in names], axis=1, dtype=np.float64)
+
+
+def take(table: Mapping[str, Array], rows: Array | slice) -> Columns:
+    return {name: values[rows] for name, values in table.items()}
+
+
+def scaled(table: Mapping[str, Array], factor: float | Array) -> Columns:
+    return {**table, WEIGHT: weights(table) * factor}
+
+
+def concatenate(tables: Iterable[Mapping[str, Array]]) -> Columns:
+    """Stack tables, keeping the columns that all of them have."""
+    first, *rest = tables
+    shared = [name for name in first if all(name in table for table in rest)]
+    return {name: np.concatenate([table[name] for table in (first, *rest)]) for name in shared}
+
+
+def scramble(value: Any) -> Any:
+    """SplitMix64's output function, for uint64 arrays or, compiled, for one number."""
+    value = value + np.uint64(0x9E3779B97F4A7C15)
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+def effective_size(weight: Array) -> float:
+    """(Σw)²/Σw²: the number of unweighted events with the same precision. Zero for no events."""
+    squares = float(np.square(weight, dtype=np.float64).sum())
+    return float(weight.sum(dtype=np.float64)) ** 2 / squares if squares else 0.0
+
+
+def weighted_quantiles(values: Array, weight: Array, fractions: Array) -> Array:
+    """The first values at which the running sum of signed weights reaches each fraction."""
+    order = np.argsort(values)
+    reached = np.maximum.accumulate(np.cumsum(weight[order], dtype=np.float64))
+    positions = np.searchsorted(reached, fractions * weight.sum(dtype=np.float64))
+    return np.asarray(values[order[positions.clip(max=len(order) - 1)]])

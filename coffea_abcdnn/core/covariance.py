@@ -1,0 +1,49 @@
+"""From replicas to a covariance, and from a covariance to a few nuisance parameters."""
+
+import numpy as np
+
+from coffea_abcdnn.core.columns import Floats
+
+__all__ = ["at_fixed_total", "eigen_variations", "replica_spread"]
+
+MAX_VARIATIONS = 6
+_ITERATIONS = 25
+_LEAST_UNIQUE = 0.01  # of a bin's variance: keeps the whitening finite for a covariance of low rank
+_NEGLIGIBLE = 0.25  # a variation's squared length, in units of the bins' independent errors
+
+
+def replica_spread(replicas: Floats, total: float) -> Floats:
+    """The sample covariance of (replicas, bins) histograms, each first scaled to `total`."""
+    contents = replicas * (total / replicas.sum(axis=1, keepdims=True))
+    deviations = contents - contents.mean(axis=0)
+    return np.asarray(deviations.T @ deviations / (len(replicas) - 1), np.float64)
+
+
+def at_fixed_total(covariance: Floats, values: Floats) -> Floats:
+    """The covariance that is left once the contents are rescaled to their nominal sum."""
+    projection = np.eye(len(values)) - (values / values.sum())[:, None]
+    return np.asarray(projection @ covariance @ projection.T, np.float64)
+
+
+def eigen_variations(covariance: Floats) -> tuple[Floats, Floats]:
+    """Shifts S, as (variations, bins), and variances D, with SᵀS + diag(D) close to the covariance.
+
+    Every bin keeps its variance exactly, and shifts sum to zero if the covariance is at fixed total.
+    This is factor analysis. Plain eigenvectors would invent correlations between independent bins.
+    """
+    variances = np.diag(covariance).clip(min=0)
+    live = variances > 1e-24 * variances.max()
+    scale = np.sqrt(variances[live])
+    correlation = covariance[np.ix_(live, live)] / np.outer(scale, scale)
+    unique = np.ones(len(scale))
+    for _ in range(_ITERATIONS):
+        root = np.sqrt(unique)
+        strengths, directions = np.linalg.eigh(correlation / np.outer(root, root))
+        kept = np.flatnonzero(strengths > 1 + _NEGLIGIBLE)[::-1][:MAX_VARIATIONS]
+        loadings = (directions[:, kept] * np.sqrt(strengths[kept] - 1)).T * root
+        unique = (1 - np.square(loadings).sum(axis=0)).clip(min=_LEAST_UNIQUE)
+    shifts = np.zeros((len(loadings), len(variances)))
+    shifts[:, live] = loadings * scale
+    # An eigenvector's sign is arbitrary: let "up" harden the spectrum, on every machine.
+    shifts *= np.where(shifts @ np.arange(len(variances)) < 0, -1, 1)[:, None]
+    return shifts, (variances - np.square(shifts).sum(axis=0)).clip(min=0)

@@ -1,1 +1,0 @@
-"""Each method, from extracted samples to an `Estimate`."""

@@ -1,0 +1,1 @@
+"""From files to tables: filesets, workers, the user's processor and blinding."""
