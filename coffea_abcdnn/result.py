@@ -16,7 +16,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.prediction import Axis, Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Samples
-from coffea_abcdnn.core.template import Binning, Observable, Template
+from coffea_abcdnn.core.template import Binning, Observable, Template, variations_hist
 from coffea_abcdnn.fit import Channel, write_fit
 from coffea_abcdnn.methods.abcd.estimate import predict_by_bin
 from coffea_abcdnn.methods.abcd.target import Target
@@ -103,7 +103,8 @@ class Result(Assessment):
     def hist(self, observable: Observable, axis: Axis = None, *, region: str | None = None) -> "Hist[Any]":
         """The prediction of a column, or of a function of the columns, with a `variation` axis."""
         region = self.region_name(region)
-        return self.predictions[region].binned(self._binning(observable, axis, region))
+        binning = self._binning(observable, axis, region)
+        return variations_hist(binning, self._template(region, binning))
 
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
@@ -125,7 +126,7 @@ class Result(Assessment):
         present = [folder / name for name in self.OUTPUTS if (folder / name).exists()]
         if present and not (folder / _SAVED).exists():
             raise InputError(f"{present[0]} exists and is not part of an earlier result. Choose another folder.")
-        storage.save(folder / _SAVED, self, "result")
+        storage.save(folder / _SAVED, replace(self, stored_findings=self.findings), "result")
         for stale in filter(Path.is_dir, present):
             shutil.rmtree(stale)
         storage.write_root(folder / "events.root", self._write_events(folder / "events"))
@@ -152,13 +153,19 @@ class Result(Assessment):
             return self.binnings[observable]
         return self.predictions[region].binning(observable, axis)
 
+    def _template(self, region: str, binning: Binning) -> Template:
+        own = self.binnings.get(binning.observable) if isinstance(binning.observable, str) else None
+        if own is not None and np.array_equal(own.edges, binning.edges):
+            return self.templates[region][binning.name]
+        return self.predictions[region].template(binning)
+
     def _channels(self, run: str, observable: Observable, axis: Axis) -> Iterator[Channel]:
         for name, region in self.signal_regions.items():
             binning = self._binning(observable, axis, name)
             yield Channel(
                 run,
                 name if len(self.signal_regions) > 1 else None,
-                self.predictions[name].template(binning),
+                self._template(name, binning),
                 region.background_templates(binning),
                 region.signal_templates(binning),
                 None if region.observed is None else binning.fill(region.observed),

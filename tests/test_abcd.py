@@ -7,7 +7,7 @@ from scipy import stats
 from coffea_abcdnn.core.columns import concatenate, weights
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.core.samples import Background, Perturbation, Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 from coffea_abcdnn.methods.abcd.formula import extended_abcd
@@ -85,7 +85,13 @@ def test_subtraction_and_its_normalisation():
     signal_free, known = np.full((2, 3), 900.0), np.array([[0, 0, 100.0], [0, 0, 0]])
     samples = Samples(table_of(signal_free + known), backgrounds={"top": Background(table_of(known), 0.3)})
     total = estimate_abcd(samples, GRID, X).predictions["signal"].total
-    assert (total.value, total.rates["norm_top"]) == pytest.approx((900, -30 / 900))
+    assert (total.value, total.relative_errors["norm_top"]) == pytest.approx((900, -30 / 900))
+
+
+def test_a_yields_response_is_the_derivative_of_the_formula():
+    counts, added = np.full((2, 3), 900.0), np.array([[0, 9.0, 0], [0, 18, 1e6]])
+    found = yields(table_of(counts), GRID, refined=False, perturbations={"x": Perturbation(table_of(added))})
+    assert found.responses["x"].sum() == pytest.approx(2 * 18 - 2 * 9, rel=1e-3)
 
 
 def yields(table, regions, **options):
@@ -100,7 +106,9 @@ def test_an_open_bin_lies_between_one_step_and_its_true_values():
     assert yields(table, GRID, refined=False).total.value == pytest.approx(one_step)
     refined = yields(table, GRID, refined=True).total
     assert refined.value == pytest.approx((untagged * 0.1 * 1.3 ** (1 + np.arange(5) / 2))[2:].sum())
-    assert refined.rates["yield_extrapolation"] == pytest.approx(np.log(true / refined.value) / np.sqrt(3), rel=0.02)
+    assert refined.relative_errors["yield_extrapolation"] == pytest.approx(
+        np.log(true / refined.value) / np.sqrt(3), rel=0.02
+    )
 
 
 def test_several_signal_regions_are_correlated_as_far_as_they_share_control_regions():
@@ -108,7 +116,9 @@ def test_several_signal_regions_are_correlated_as_far_as_they_share_control_regi
     rows = np.repeat([[0, 0], [0, 1], [1, 0], [2, 0]], [400, 400, 100, 25], axis=0)
     samples = Samples({"nb": rows[:, 0], "nj": rows[:, 1], "x": np.zeros(len(rows))})
     totals = [each.total for each in estimate_abcd(samples, regions, X).predictions.values()]
-    rates = np.array([[total.rates.get(name, 0) for name in ("yield_stat", "yield_stat2")] for total in totals])
+    rates = np.array(
+        [[total.relative_errors.get(name, 0) for name in ("yield_stat", "yield_stat2")] for total in totals]
+    )
     assert rates @ rates.T == pytest.approx(2 / 400 + np.diag([1 / 100, 1 / 25]), rel=1e-3)
 
 
@@ -116,7 +126,7 @@ def test_normalising_to_simulation_keeps_its_corner():
     simulated = np.array([[100, 80, 60], [50, 40, 90.0]])
     result = yields(table_of(1.2 * simulated, rows=100), GRID, refined=True, simulation=table_of(simulated, rows=100))
     assert result.total.value == pytest.approx(108)
-    assert result.total.rates["yield_stat"] == pytest.approx(np.sqrt((2 * 11 + 1) / 100), rel=0.01)
+    assert result.total.relative_errors["yield_stat"] == pytest.approx(np.sqrt((2 * 11 + 1) / 100), rel=0.01)
 
 
 @pytest.mark.parametrize(("signal", "expected"), [(2, 0.6**2), (5, 0.6**5 / 0.4)])

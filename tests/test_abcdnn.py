@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from flow_toys import GRID, cells_of, counts, deciles, jets, merged, shape_error, truth_of, weighted
+from shapes import rates_of, shapes_of, shifts_of
 
 from coffea_abcdnn.core.columns import length, scaled, take, weights
 from coffea_abcdnn.core.errors import InputError
@@ -139,9 +140,9 @@ def test_a_background_of_a_fifth_is_subtracted(predict):
     less = predict(Samples(data, backgrounds={"top": Background(scaled(known, 0.8))}), seed=1)
     binning = deciles("x", truth_of(jets, GRID))
     template = prediction.template(binning)
-    assert template.rates["norm_top"] == pytest.approx(-0.025, abs=0.004)
+    assert rates_of(template)["norm_top"] == pytest.approx(-0.025, abs=0.004)
     actual = (template.values - less.template(binning).values) / 2
-    assert np.linalg.norm(template.shifts()["norm_top"] - actual) < 0.5 * np.linalg.norm(actual)
+    assert np.linalg.norm(shifts_of(template)["norm_top"] - actual) < 0.5 * np.linalg.norm(actual)
 
 
 def test_signed_weights(predict):
@@ -179,11 +180,11 @@ def test_simulation_brings_what_only_the_signal_region_has(predict):
     assert shape_error(prediction.events(), truth, XY) < 0.1 < 0.3 < shape_error(truth_of(jets, GRID), truth, XY)
     by_y, trend = deciles("y", truth), truth_of(jets, GRID)
     untested = by_y.fill(trend).values / length(trend) - by_y.fill(truth).values / length(truth)
-    doubt = prediction.template(by_y).shapes["extrapolation"] / prediction.total.value
+    doubt = shapes_of(prediction.template(by_y))["extrapolation"] / prediction.total.value
     assert doubt.cumsum() == pytest.approx(untested.cumsum(), abs=0.04)
     binning = deciles("x", truth)
     expected = (binning.fill(truth | {"x": truth["x"] * 1.03}).values - binning.fill(truth).values) / length(truth)
-    shift = prediction.template(binning).shapes["jes"] / prediction.total.value
+    shift = shapes_of(prediction.template(binning))["jes"] / prediction.total.value
     assert shift.cumsum() == pytest.approx(expected.cumsum(), abs=0.012)
 
 

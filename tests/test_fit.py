@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.nuisance import NONCLOSURE, STATISTICS, Nuisance, Rate, Shift, yield_statistics
 from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.fit import Channel, write_fit
 from coffea_abcdnn.fit.model import identifier
@@ -17,8 +18,15 @@ from coffea_abcdnn.fit.model import identifier
 EDGES = np.array([0.0, 1, 2, 4])
 
 
+OWN = {each.name: each for each in (STATISTICS.component(0), NONCLOSURE, yield_statistics())}
+
+
 def template(values, variances=(0, 0, 0), shapes=None, **rates):
-    shapes = {name: np.array(shift, float) for name, shift in (shapes or {}).items()}
+    def typed(name):
+        return OWN.get(name) or Nuisance.systematic(name)
+
+    shapes = {typed(name): Shift.symmetric(np.array(shift, float)) for name, shift in (shapes or {}).items()}
+    rates = {typed(name): Rate.symmetric(rate) for name, rate in rates.items()}
     return Template(EDGES, np.array(values, float), np.array(variances, float), shapes, rates)
 
 

@@ -8,6 +8,7 @@ import pyhf
 import pytest
 import rich
 from scipy import stats
+from shapes import shifts_of
 from test_fit import CHANNEL, PREDICTION, assert_tools_agree, read_datacard, read_workspace, template
 
 from coffea_abcdnn.core.errors import InputError
@@ -19,7 +20,7 @@ def test_the_fit_equals_the_closed_form_however_the_signal_is_normalised(tmp_pat
     signal = np.array([0, 60, 90]) * scale
     write_fit([replace(CHANNEL, signals={"X": template(signal)})], tmp_path)
     top = CHANNEL.backgrounds["top"]
-    shifts = {**PREDICTION.shifts(), "norm_top": PREDICTION.shifts()["norm_top"] + 0.1 * top.values}
+    shifts = {**shifts_of(PREDICTION), "norm_top": shifts_of(PREDICTION)["norm_top"] + 0.1 * top.values}
     covariance = np.diag(PREDICTION.values + top.values + PREDICTION.variances + top.variances)
     covariance += sum(np.outer(shift, shift) for shift in shifts.values())
     error = (signal @ np.linalg.solve(covariance, signal)) ** -0.5

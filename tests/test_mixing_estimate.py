@@ -99,7 +99,7 @@ def test_replicas_find_and_remove_the_bias_of_a_poor_matching():
 
     assert error(before.values) > 0.05
     assert error(after.values) < 0.5 * error(before.values)
-    assert after.varied("mixing_bias", 1) == pytest.approx(before.values, rel=0.01)
+    assert after.variations()["mixing_biasUp"].values == pytest.approx(before.values, rel=0.01)
     diagnostics = corrected.estimate.diagnostics
     low, median, high = diagnostics.bias["mass"].quantiles
     assert (low < median).all()
@@ -123,14 +123,17 @@ def test_alpha_brings_wide_pulls_to_one_and_scales_the_variances():
 
 def test_a_correlation_that_mixing_loses_fails_the_verdict_and_widens_the_yield():
     analysis = replace(toy.ANALYSIS, window={"balance": (0.2, 0.3)})
-    assert "yield_extrapolation" not in estimate(jets(13, 8000), analysis).estimate.predictions["signal"].total.rates
+    assert (
+        "yield_extrapolation"
+        not in estimate(jets(13, 8000), analysis).estimate.predictions["signal"].total.relative_errors
+    )
     outcome = estimate(
         ak.concatenate([jets(13, 6000), jets(14, 1500, signal=True)]), analysis, options={"unblind": True}
     )
     result = Result.build(outcome.estimate, outcome.samples, None, outcome.binnings)
     miss = abs(result.total.value - len(outcome.observed["mass"]))
     assert result.passed is False
-    assert 4 * result.total.value * result.total.rates["yield_stat"] < miss < 2 * result.total.error
+    assert 4 * result.total.value * result.total.relative_errors["yield_stat"] < miss < 2 * result.total.error
 
 
 def test_survival_is_the_rise_of_the_prediction_and_the_fit_gets_the_rest():
@@ -156,8 +159,8 @@ def test_the_yield_is_right_with_known_backgrounds_and_other_recipients(recipien
     )
     total = outcome.estimate.predictions["signal"].total
     share = toy.ANALYSIS.inside(toy.features(jets(9, 100_000))).mean()
-    assert total.value == pytest.approx(9000 * share, rel=3 * total.rates["yield_stat"])
-    assert total.rates["norm_tt"] == pytest.approx(-0.1 / 3, rel=0.1)
+    assert total.value == pytest.approx(9000 * share, rel=3 * total.relative_errors["yield_stat"])
+    assert total.relative_errors["norm_tt"] == pytest.approx(-0.1 / 3, rel=0.1)
     assert outcome.samples.backgrounds["tt"].events["weight"].sum() == pytest.approx(3000 * share, rel=0.05)
     assert outcome.estimate.closures[0].observed["weight"].sum() == pytest.approx(9000 * (1 - share) / 4, rel=0.1)
 

@@ -3,12 +3,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from shapes import EventShape, counted_yield, replica_covariance
 
 from coffea_abcdnn import storage
 from coffea_abcdnn.core.binning import default_binning
-from coffea_abcdnn.core.covariance import MAX_VARIATIONS, at_fixed_total, eigen_variations, replica_spread
+from coffea_abcdnn.core.covariance import MAX_VARIATIONS, at_fixed_total, eigen_variations
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.prediction import Closure, Estimate, EventShape, Prediction, Yield
+from coffea_abcdnn.core.nuisance import Nuisance, Rate, Shift
+from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction
 from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 
@@ -18,7 +20,17 @@ quick = settings(max_examples=40, deadline=None, derandomize=True)
 
 def small_prediction():
     table = {"x": np.array([-5.0, 0.5, 1.5, 9.0]), "weight": np.array([1.0, 2.0, -1.0, 3.0])}
-    return Prediction(Yield(10.0, {"yield_stat": 0.25}), EventShape(table))
+    return Prediction(counted_yield(10.0, 0.25), EventShape(table))
+
+
+def test_up_and_down_may_differ():
+    jes = Nuisance.systematic("jes")
+    shift = Shift(np.array([1.0, -1]), np.array([-3.0, 3]))
+    template = Template(np.arange(3.0), np.array([10.0, 20]), np.zeros(2), {jes: shift}, {jes: Rate(0.8, 1.1)})
+    varied = template.variations()
+    np.testing.assert_allclose([varied["jesDown"].values, varied["jesUp"].values], [[8.8, 15.2], [7.7, 25.3]])
+    assert template.budget()["jes"].tolist() == [4, 4]
+    assert [Rate.symmetric(r).relative for r in (-0.3, 0, 2)] == pytest.approx([-0.3, 0, 2])
 
 
 def test_events_sum_to_the_yield():
@@ -47,12 +59,12 @@ def test_bad_observables_are_named(observable, message):
 def test_reduction_keeps_every_bin_error_and_the_total(seed, bins, members):
     rng = np.random.default_rng(seed)
     values = rng.exponential(100, bins) * (rng.random(bins) > 0.1) + np.eye(bins)[0]
-    spread = replica_spread(values * rng.lognormal(0, 0.1, (members, bins)), values.sum())
-    whole = Template(np.arange(bins + 1.0), values, values, spread=spread, members=members)
+    spread = replica_covariance(values * rng.lognormal(0, 0.1, (members, bins)), values.sum())
+    whole = Template(np.arange(bins + 1.0), values, values, stat_covariance=spread, replicas=members)
     reduced = whole.reduced()
     np.testing.assert_allclose(reduced.errors(), whole.errors(), rtol=5e-3)
     assert len(reduced.shapes) <= MAX_VARIATIONS
-    assert all(abs(shift.sum()) < 1e-6 * values.sum() for shift in reduced.shapes.values())
+    assert all(abs(shift.up.sum()) < 1e-6 * values.sum() for shift in reduced.shapes.values())
 
 
 def test_reduction_recovers_planted_correlations_and_invents_none():

@@ -74,7 +74,7 @@ def test_every_output_holds_the_same_yield(result, folder):
     summary = json.loads((folder / "summary.json").read_text())
     value, error = summary["yield"]["value"], summary["yield"]["error"]
     assert abs(value - 30_000 * 0.4 / 7) < 2 * error < 0.2 * value
-    assert (summary["format_version"], summary["blind"], summary["validation"]["verdict"]) == (1, True, "passed")
+    assert (summary["format_version"], summary["blind"], summary["validation"]["verdict"]) == (2, True, "passed")
     events = pq.read_table(folder / "events").to_pydict()
     assert set(events) == {"x", "b_y", "weight", "run", "luminosityBlock", "event", "subtracted"}
     assert sum(events["weight"]) == pytest.approx(value)

@@ -3,13 +3,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 from scipy import stats
+from shapes import EventShape, counted_yield, rates_of, replica_covariance, shapes_of
 
 from coffea_abcdnn.core.columns import concatenate, scaled
-from coffea_abcdnn.core.covariance import replica_spread
-from coffea_abcdnn.core.prediction import Closure, EventShape, Prediction, Shape, Yield
+from coffea_abcdnn.core.nuisance import EXTRAPOLATION, YIELD_EXTRAPOLATION, Rate, Shift
+from coffea_abcdnn.core.prediction import Closure, Prediction, Shape, Yield
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation import HeldOut, validate, widened
-from coffea_abcdnn.validation.significance import discrepancy, quadratic_tail
+from coffea_abcdnn.validation.significance import quadratic_tail, significance
 
 
 def draw(rng, size, shift=0.0, correlation=0.3):
@@ -19,7 +20,7 @@ def draw(rng, size, shift=0.0, correlation=0.3):
 
 def counted(table):
     size = len(table["x"])
-    return Prediction(Yield(size, {"yield_stat": size**-0.5}), EventShape(table))
+    return Prediction(counted_yield(size, size**-0.5), EventShape(table))
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,10 @@ class Ensemble(Shape):
     def template(self, binning):
         index, nominal = binning.index(self.table), binning.fill(self.events())
         replicas = np.array([np.bincount(index, weight, binning.size) for weight in self.weights()])
-        spread = replica_spread(replicas, nominal.total)
-        return Template(binning.edges, nominal.values, nominal.variances, spread=spread, members=len(replicas))
+        spread = replica_covariance(replicas, nominal.total)
+        return Template(
+            binning.edges, nominal.values, nominal.variances, stat_covariance=spread, replicas=len(replicas)
+        )
 
 
 def plain_closure(rng):
@@ -55,7 +58,7 @@ def subtracted_closure(rng):
 
 def ensemble_closure(rng):
     tilts = rng.normal(0, 0.04, 4) + rng.normal(0, 0.04, (8, 4))
-    prediction = Prediction(Yield(3000, {"yield_stat": 0.05}), Ensemble(draw(rng, 6000), tilts))
+    prediction = Prediction(counted_yield(3000, 0.05), Ensemble(draw(rng, 6000), tilts))
     return Closure("v", prediction, draw(rng, rng.poisson(3000 * rng.lognormal(0, 0.05))))
 
 
@@ -88,7 +91,7 @@ def test_tail_probability_is_continuous_at_the_mean():
 def test_p_values_survive_a_covariance_from_fewer_members_than_bins(strengths):
     rng = np.random.default_rng(0)
     draws = rng.normal(size=(1500, 13, 30)) * np.sqrt(strengths)
-    p = np.array([discrepancy(each[0], np.zeros((30, 30)), np.cov(each[1:].T), 12).p_value for each in draws])
+    p = np.array([significance(each[0], np.zeros((30, 30)), np.cov(each[1:].T), 12).p_value for each in draws])
     assert 0.03 < (p < 0.05).mean() < 0.08
     assert 0.44 < (p < 0.5).mean() < 0.56
 
@@ -165,15 +168,17 @@ def violated():
 def test_the_residual_transfers_between_regions_that_do_not_overlap(violated):
     template = widened(*violated).template(Binning("x", 20 + np.linspace(-2.5, 2.5, 21)))
     truth = np.diff(np.r_[0, stats.norm.cdf(template.edges[1:-1], 20.3), 1]) * 200_000
-    np.testing.assert_allclose(template.values + template.shapes["nonclosure"] / 1.5, truth, rtol=0.1)
-    assert template.rates["yield_nonclosure"] == pytest.approx(1.5 * 0.2, abs=0.02)
+    np.testing.assert_allclose(template.values + shapes_of(template)["nonclosure"] / 1.5, truth, rtol=0.1)
+    assert rates_of(template)["yield_nonclosure"] == pytest.approx(1.5 * 0.2, abs=0.02)
 
 
 def test_non_closure_does_not_depend_on_the_binning_and_spares_what_closes(violated):
     prediction = widened(*violated)
     fine, coarse = (prediction.template(Binning(lambda e: e["x"], np.linspace(18, 22, n))) for n in (41, 5))
-    np.testing.assert_allclose(fine.shapes["nonclosure"].reshape(4, 10).sum(axis=1), coarse.shapes["nonclosure"])
-    assert abs(fine.shapes["nonclosure"].sum()) < 1e-6
+    np.testing.assert_allclose(
+        shapes_of(fine)["nonclosure"].reshape(4, 10).sum(axis=1), shapes_of(coarse)["nonclosure"]
+    )
+    assert abs(shapes_of(fine)["nonclosure"].sum()) < 1e-6
     closing = prediction.template(Binning("y", [0, 1, 2, 3]))
     assert (closing.errors(rates=False) < 0.01 * closing.values).all()
 
@@ -207,10 +212,10 @@ def test_what_the_method_s_own_uncertainty_covers_is_not_counted_again(violated)
     class Doubtful(EventShape):
         def template(self, binning):
             plain, moved = super().template(binning), binning.fill({**self.table, "x": self.table["x"] + 0.3})
-            return replace(plain, shapes={"extrapolation": moved.values - plain.values})
+            return replace(plain, shapes={EXTRAPOLATION: Shift.symmetric(moved.values - plain.values)})
 
-    total = Yield(stated.total.value, {"yield_extrapolation": 0.2})
+    total = Yield(stated.total.value, {YIELD_EXTRAPOLATION: Rate.symmetric(0.2)})
     held = [HeldOut(replace(held.closure, prediction=Prediction(total, Doubtful(stated.shape.table))))]
     template = widened(prediction, held).template(Binning("x", np.linspace(18, 22, 9)))
     assert validate(held, ["x"]).passed
-    assert (set(template.shapes), set(template.rates)) == (set(), {"yield_stat"})
+    assert (set(template.shapes), set(rates_of(template))) == (set(), {"yield_stat"})

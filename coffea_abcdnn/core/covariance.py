@@ -1,10 +1,10 @@
-"""From replicas to a covariance, and from a covariance to a few nuisance parameters."""
+"""From a covariance between bins to a few nuisance parameters."""
 
 import numpy as np
 
 from coffea_abcdnn.core.columns import Floats
 
-__all__ = ["at_fixed_total", "eigen_variations", "replica_spread"]
+__all__ = ["at_fixed_total", "eigen_variations"]
 
 MAX_VARIATIONS = 6
 _ITERATIONS = 25
@@ -12,15 +12,8 @@ _LEAST_UNIQUE = 0.01  # of a bin's variance: keeps the whitening finite for a co
 _NEGLIGIBLE = 0.25  # a variation's squared length, in units of the bins' independent errors
 
 
-def replica_spread(replicas: Floats, total: float) -> Floats:
-    """The sample covariance of (replicas, bins) histograms, each first scaled to `total`."""
-    contents = replicas * (total / replicas.sum(axis=1, keepdims=True))
-    deviations = contents - contents.mean(axis=0)
-    return np.asarray(deviations.T @ deviations / (len(replicas) - 1), np.float64)
-
-
 def at_fixed_total(covariance: Floats, values: Floats) -> Floats:
-    """The covariance that is left once the contents are rescaled to their nominal sum."""
+    """The covariance that is left once the contents v are rescaled to their nominal sum: P C Pᵀ, P = 1 − v 1ᵀ / Σv."""
     projection = np.eye(len(values)) - (values / values.sum())[:, None]
     return np.asarray(projection @ covariance @ projection.T, np.float64)
 

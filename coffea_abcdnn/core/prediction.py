@@ -10,27 +10,37 @@ import numpy as np
 
 from coffea_abcdnn.core.binning import default_binning
 from coffea_abcdnn.core.columns import Columns, Floats, scaled, weights
-from coffea_abcdnn.core.template import Binning, Observable, Template, stacked_hist
+from coffea_abcdnn.core.nuisance import Nuisance, Rate, Shift
+from coffea_abcdnn.core.template import Binning, Observable, Template, variations_hist
 
 if TYPE_CHECKING:
     from hist import Hist
     from hist.axis import Integer, Regular, Variable
 
-__all__ = ["Axis", "Closure", "Estimate", "EventShape", "Prediction", "Shape", "Yield"]
+__all__ = ["LEAST_FACTOR", "Axis", "Closure", "Estimate", "Prediction", "Response", "Shape", "Yield", "shape_change"]
 
 Axis: TypeAlias = "Regular | Variable | Integer | Sequence[float] | Floats | int | None"
+
+LEAST_FACTOR = 0.01
+"""What a variation must leave of a total or of a bin, since the fitting tools interpolate their logarithms."""
 
 
 @dataclass(frozen=True)
 class Yield:
-    """A number of events, and the signed relative +1σ shift from each nuisance parameter."""
+    """A number of events, and each nuisance parameter's factors on it."""
 
     value: float
-    rates: Mapping[str, float] = field(default_factory=dict)
+    rates: Mapping[Nuisance, Rate] = field(default_factory=dict)
+
+    @property
+    def relative_errors(self) -> dict[str, float]:
+        """The signed relative error from each nuisance parameter, by its name."""
+        return {nuisance.name: rate.relative for nuisance, rate in self.rates.items()}
 
     @property
     def error(self) -> float:
-        return abs(self.value) * math.hypot(*self.rates.values())
+        """All uncertainties, added in quadrature."""
+        return abs(self.value) * math.hypot(*(rate.relative for rate in self.rates.values()))
 
 
 class Shape(ABC):
@@ -42,59 +52,89 @@ class Shape(ABC):
 
     @abstractmethod
     def template(self, binning: Binning) -> Template:
-        """Contents of any positive sum, their variances, spread and shape variations. No rates."""
+        """Contents of any positive sum, their variances, covariance and shape variations. No rates."""
 
     def shared_noise(self, binning: Binning, observed: Columns) -> Floats | None:
         """Cov(contents[i], observed[j]), for a closure's shape made from the events it is compared with."""
         return None
 
 
-@dataclass(frozen=True)
-class EventShape(Shape):
-    """Independent weighted events, uncertain by their own statistics alone."""
+class Response(ABC):
+    """How a prediction changes under one `Perturbation` of its inputs. Subclasses are stored like shapes."""
 
-    table: Columns
+    @property
+    @abstractmethod
+    def total(self) -> float:
+        """The change of the yield, in events."""
 
-    def events(self) -> Columns:
-        return self.table
-
-    def template(self, binning: Binning) -> Template:
-        return binning.fill(self.table)
+    @abstractmethod
+    def change(self, binning: Binning) -> Template:
+        """The change of each bin in events, which sums to `total`, and the variance of its numerical noise."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """The background in one region: weighted events, a yield and named variations."""
+    """The background in one region: weighted events, a yield and named variations.
+
+    Args:
+        total: The yield.
+        shape: The method's way to bin any observable.
+        responses: The response to each of `Samples.perturbations`, by the same key.
+        systematics: The nuisance parameters that act through responses: the keys of those at −1σ and at +1σ.
+    """
 
     total: Yield
     shape: Shape
+    responses: Mapping[str, Response] = field(default_factory=dict)
+    systematics: Mapping[Nuisance, tuple[str, str]] = field(default_factory=dict)
+
+    def with_systematics(self, systematics: Mapping[Nuisance, tuple[str, str]]) -> "Prediction":
+        """A copy with further `systematics`, which enter its yield's uncertainty and every template."""
+        value, rates = self.total.value, dict(self.total.rates)
+        for nuisance, keys in systematics.items():
+            if any(changes := [self.responses[key].total for key in keys]):
+                rates[nuisance] = Rate(*(max(1 + change / value, LEAST_FACTOR) for change in changes))
+        return replace(self, total=Yield(value, rates), systematics={**self.systematics, **systematics})
 
     def events(self) -> Columns:
-        """The predicted events. Their `weight` sums to the yield."""
+        """The predicted events, as a table whose `weight` sums to the yield."""
         events = self.shape.events()
         return scaled(events, self.total.value / weights(events).sum())
 
     def template(self, binning: Binning) -> Template:
-        """The binned prediction, with every uncertainty as a named variation or a bin variance."""
+        """The prediction in the bins of `binning`, with every uncertainty as a variation or a bin variance."""
         template = self.shape.template(binning)
-        return replace(template.scaled(self.total.value / template.total), rates=self.total.rates).reduced()
+        template = template.scaled(self.total.value / template.total)
+        shapes = dict(template.shapes)
+        for nuisance, keys in self.systematics.items():
+            changes = (self.responses[key].change(binning).values for key in keys)
+            shapes[nuisance] = Shift(*(shape_change(template.values, change) for change in changes))
+        return replace(template, shapes=shapes, rates=self.total.rates).reduced()
 
     def hist(self, observable: Observable, axis: Axis = None) -> "Hist[Any]":
-        """A histogram with the axes `variation` ("nominal", NAMEUp, NAMEDown) and the observable.
+        """Bin the prediction. Underflow and overflow fold into the outer bins.
 
-        `observable` is a column's name or a function of the columns. `axis` is a `hist` axis, bin
-        edges, a number of bins or None to choose. Underflow and overflow fold into the outer bins.
+        Args:
+            observable: A column's name, or a function of the columns.
+            axis: A `hist` axis, the bin edges, a number of bins, or None to choose from the events.
+
+        Returns:
+            A histogram with the axes `variation` ("nominal", NAMEUp, NAMEDown) and the observable.
         """
-        return self.binned(self.binning(observable, axis))
-
-    def binned(self, binning: Binning) -> "Hist[Any]":
-        variations = self.template(binning).variations()
-        return stacked_hist(binning, ("variation",), {(name,): each for name, each in variations.items()})
+        binning = self.binning(observable, axis)
+        return variations_hist(binning, self.template(binning))
 
     def binning(self, observable: Observable, axis: Axis = None) -> Binning:
+        """The bins that `hist` uses for the same `observable` and `axis`."""
         if axis is None or isinstance(axis, int):
             return default_binning(observable, self.shape.events(), bins=axis)
         return Binning(observable, np.asarray(getattr(axis, "edges", axis)), getattr(axis, "label", ""))
+
+
+def shape_change(values: Floats, change: Floats) -> Floats:
+    """What is left of a change of the contents once the total is restored: (v + Δ) Σv / Σ(v + Δ) − v."""
+    varied = values + change
+    return varied * values.sum() / varied.sum() - values if varied.sum() > 0 else np.zeros_like(values)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """One observable, binned, with its named uncertainties."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -10,21 +9,14 @@ import numpy as np
 from coffea_abcdnn.core.columns import Array, Columns, Floats, column, length, weights
 from coffea_abcdnn.core.covariance import eigen_variations
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.nuisance import SIDES, STATISTICS, Nuisance, Rate, Shift
 
 if TYPE_CHECKING:
     import hist
 
-__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "source_label", "source_of", "stacked_hist"]
+__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "stacked_hist", "variations_hist"]
 
 MAX_BINS = 1000
-_SOURCES = {
-    "stat": "Statistics",
-    "extrapolation": "Extrapolation",
-    "nonclosure": "Non-closure",
-    "mixing_bias": "Mixing bias",
-    "mixing_alpha": "Mixing α",
-    "total": "Total",
-}
 
 Observable = str | Callable[[Columns], Array]
 """A column's name, or a function of the columns."""
@@ -32,7 +24,13 @@ Observable = str | Callable[[Columns], Array]
 
 @dataclass(frozen=True)
 class Binning:
-    """An observable and its bin edges. Underflow and overflow fold into the outer bins."""
+    """An observable and its bins.
+
+    Args:
+        observable: A column's name, or a function from a table of columns to one number for each event.
+        edges: The increasing bin edges. Underflow and overflow fold into the outer bins.
+        label: The axis title; by default the column's name.
+    """
 
     observable: Observable
     edges: Floats
@@ -46,17 +44,21 @@ class Binning:
 
     @property
     def size(self) -> int:
+        """The number of bins."""
         return len(self.edges) - 1
 
     @property
     def name(self) -> str:
+        """The column's name, or "observable" for a function."""
         return self.observable if isinstance(self.observable, str) else "observable"
 
     @property
     def title(self) -> str:
+        """The axis title."""
         return self.label or self.name
 
     def values(self, table: Columns) -> Array:
+        """The observable for each event of `table`."""
         observable = self.observable
         values = np.asarray(column(table, observable) if isinstance(observable, str) else observable(table))
         if values.shape != (length(table),):
@@ -66,10 +68,11 @@ class Binning:
         return values
 
     def index(self, table: Columns) -> Array:
+        """The bin of each event of `table`."""
         return np.searchsorted(self.edges[1:-1], self.values(table), "right")
 
     def fill(self, table: Columns) -> "Template":
-        """The plain histogram: Σw, with Σw² as its variance."""
+        """The plain histogram of `table`: Σw, with Σw² as its variance."""
         index, weight = self.index(table), weights(table)
         sums, squares = (np.bincount(index, w, self.size).astype(np.float64) for w in (weight, weight**2))
         return Template(self.edges, sums, squares)
@@ -79,53 +82,64 @@ class Binning:
 class Template:
     """Bin contents and their uncertainty, in parts that never overlap.
 
-    `variances` are independent between bins. Each of `shapes` is the +1σ shift of the contents
-    at fixed total, and each of `rates` the signed relative +1σ shift of the total. A name that
-    is in both is one nuisance parameter.
-
-    `spread` is a statistical covariance at fixed total, estimated from `members` replicas, or
-    exact if that is 0. Closure tests use it whole; `reduced` turns it into what a fit can take.
-    `named_variances` are parts of `variances` that the budget lists apart from the statistics.
+    Args:
+        edges: The bin edges.
+        values: The contents.
+        variances: The variances that are independent between bins.
+        shapes: Each nuisance parameter's shift of the contents at fixed total.
+        rates: Each one's factors on the total. A parameter may be in both.
+        stat_covariance: A statistical covariance at fixed total. Closure tests use it whole; `reduced` turns it
+            into what a fit can take.
+        replicas: The number of replicas that this covariance is estimated from, or 0 if it is exact.
+        named_variances: Parts of `variances` that the budget lists apart from the statistics, by source.
     """
 
     edges: Floats
     values: Floats
     variances: Floats
-    shapes: Mapping[str, Floats] = field(default_factory=dict)
-    rates: Mapping[str, float] = field(default_factory=dict)
-    spread: Floats | None = None
-    members: int = 0
+    shapes: Mapping[Nuisance, Shift] = field(default_factory=dict)
+    rates: Mapping[Nuisance, Rate] = field(default_factory=dict)
+    stat_covariance: Floats | None = None
+    replicas: int = 0
     named_variances: Mapping[str, Floats] = field(default_factory=dict)
 
     @property
     def total(self) -> float:
         return float(self.values.sum())
 
-    def shifts(self) -> dict[str, Floats]:
-        """Each nuisance parameter's whole +1σ shift of the contents, to first order."""
-        names = dict.fromkeys([*self.shapes, *self.rates])
-        return {name: self.shapes.get(name, 0.0) + self.rates.get(name, 0.0) * self.values for name in names}
+    @property
+    def nuisances(self) -> list[Nuisance]:
+        return list(dict.fromkeys([*self.shapes, *self.rates]))
 
-    def varied(self, name: str, sign: int) -> Floats:
-        """The contents with one nuisance parameter at ±1σ. Rates are log-normal, so totals stay positive."""
-        rate = sign * self.rates.get(name, 0.0)
-        return (self.values + sign * self.shapes.get(name, 0.0)) * (1 + rate if rate > 0 else 1 / (1 - rate))
+    def shifts(self) -> dict[Nuisance, Floats]:
+        """Each nuisance parameter's whole +1σ shift of the contents, to first order."""
+        shifts = {
+            each: self.values * (self.rates[each].relative if each in self.rates else 0) for each in self.nuisances
+        }
+        return shifts | {each: shifts[each] + shift.linear for each, shift in self.shapes.items()}
+
+    def varied(self, nuisance: Nuisance) -> tuple[Floats, Floats]:
+        """The contents with one nuisance parameter at −1σ and at +1σ."""
+        shift, rate = self.shapes.get(nuisance, Shift.symmetric(0 * self.values)), self.rates.get(nuisance, Rate(1, 1))
+        return (self.values + shift.down) * rate.down, (self.values + shift.up) * rate.up
 
     def covariance(self, *, rates: bool = True) -> Floats:
         """Between bins; with `rates=False`, of the shape alone."""
-        shifts = np.reshape(list((self.shifts() if rates else self.shapes).values()), (-1, len(self.values)))
-        spread = 0.0 if self.spread is None else self.spread
-        return np.asarray(np.diag(self.variances) + shifts.T @ shifts + spread, np.float64)
+        own = self if rates else replace(self, rates={})
+        shifts = np.reshape(list(own.shifts().values()), (-1, len(self.values)))
+        statistical = 0.0 if self.stat_covariance is None else self.stat_covariance
+        return np.asarray(np.diag(self.variances) + shifts.T @ shifts + statistical, np.float64)
 
     def errors(self, *, rates: bool = True) -> Floats:
+        """Each bin's whole error; with `rates=False`, at fixed total."""
         return np.sqrt(np.diag(self.covariance(rates=rates)))
 
     def budget(self) -> dict[str, Floats]:
-        """Each source's part of the bins' shape variance, with everything statistical as "stat"."""
+        """Each source's part of the bins' variance at fixed total."""
         own = self.reduced()
-        parts = {"stat": own.variances - sum(own.named_variances.values()), **own.named_variances}
-        for name, shift in own.shapes.items():
-            parts[source_of(name)] = parts.get(source_of(name), 0.0) + shift**2
+        parts = {STATISTICS.source: own.variances - sum(own.named_variances.values()), **own.named_variances}
+        for nuisance, shift in own.shapes.items():
+            parts[nuisance.source] = parts.get(nuisance.source, 0.0) + shift.linear**2
         return parts
 
     def scaled(self, factor: float) -> "Template":
@@ -133,26 +147,33 @@ class Template:
             self,
             values=self.values * factor,
             variances=self.variances * factor**2,
-            shapes={name: shift * factor for name, shift in self.shapes.items()},
-            spread=None if self.spread is None else self.spread * factor**2,
+            shapes={nuisance: shift.scaled(factor) for nuisance, shift in self.shapes.items()},
+            stat_covariance=None if self.stat_covariance is None else self.stat_covariance * factor**2,
             named_variances={name: part * factor**2 for name, part in self.named_variances.items()},
         )
 
     def reduced(self) -> "Template":
-        """With `spread` as the shapes stat_0, stat_1, ... and the rest of it in the bin variances."""
-        if self.spread is None:
+        """With `stat_covariance` as the shapes stat_0, stat_1, ... and the rest of it in the bin variances."""
+        if self.stat_covariance is None:
             return self
-        shifts, rest = eigen_variations(self.spread)
-        shapes = {**{f"stat_{rank}": shift for rank, shift in enumerate(shifts)}, **self.shapes}
-        return replace(self, variances=self.variances + rest, shapes=shapes, spread=None, members=0)
+        shifts, rest = eigen_variations(self.stat_covariance)
+        shapes = {STATISTICS.component(rank): Shift.symmetric(shift) for rank, shift in enumerate(shifts)}
+        return replace(
+            self, variances=self.variances + rest, shapes={**shapes, **self.shapes}, stat_covariance=None, replicas=0
+        )
 
     def variations(self) -> dict[str, "Template"]:
         """As plain histograms: "nominal", and NAMEUp and NAMEDown for each nuisance parameter."""
         own = self.reduced()
         contents = {"nominal": own.values}
-        for name in own.shifts():
-            contents |= {f"{name}Up": own.varied(name, 1), f"{name}Down": own.varied(name, -1)}
+        for nuisance in own.nuisances:
+            contents |= reversed([*zip((nuisance.name + side for side in SIDES), own.varied(nuisance), strict=True)])
         return {name: Template(own.edges, values, own.variances) for name, values in contents.items()}
+
+
+def variations_hist(binning: Binning, template: Template) -> "hist.Hist[Any]":
+    """A template as a histogram with the axes `variation` and the observable."""
+    return stacked_hist(binning, ("variation",), {(name,): each for name, each in template.variations().items()})
 
 
 def stacked_hist(
@@ -172,16 +193,3 @@ def stacked_hist(
         at = tuple(axis.index(part) for axis, part in zip(categories, key, strict=True))
         result.view()["value"][at], result.view()["variance"][at] = template.values, template.variances
     return result
-
-
-def source_of(nuisance: str) -> str:
-    """The source that a numbered parameter, such as stat_2, is one component of. Any other is its own."""
-    found = re.fullmatch(r"(stat|extrapolation|mixing_[a-z]+)_\d+", nuisance)
-    return found[1] if found else nuisance
-
-
-def source_label(source: str) -> str:
-    """A source of uncertainty in words."""
-    return (
-        f"{source.removeprefix('norm_')} normalisation" if source.startswith("norm_") else _SOURCES.get(source, source)
-    )

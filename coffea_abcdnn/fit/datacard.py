@@ -1,5 +1,6 @@
 """The model as a Combine datacard and its ROOT shapes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -35,8 +36,8 @@ def _histograms(channel: FitChannel, kinds: dict[str, str]) -> Iterator[tuple[st
         for name, variation in process.variations.items():
             if kinds[name] == "shape":
                 up, down = variation.shapes or (process.values, process.values)
-                yield f"{process.name}_{name}Up", up * variation.factor, process.variances
-                yield f"{process.name}_{name}Down", down / variation.factor, process.variances
+                yield f"{process.name}_{name}Up", up * variation.rate.up, process.variances
+                yield f"{process.name}_{name}Down", down * variation.rate.down, process.variances
 
 
 def _lines(model: Sequence[FitChannel], kinds: dict[str, str]) -> Iterator[str]:
@@ -70,7 +71,10 @@ def _lines(model: Sequence[FitChannel], kinds: dict[str, str]) -> Iterator[str]:
 def _effect(process: Process, name: str, kind: str) -> str:
     if name not in process.variations:
         return "-"
-    return "1" if kind == "shape" else f"{process.variations[name].factor:.8g}"
+    if kind == "shape":
+        return "1"
+    rate = process.variations[name].rate
+    return f"{rate.up:.8g}" if math.isclose(rate.down * rate.up, 1) else f"{rate.down:.8g}/{rate.up:.8g}"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.template import Template, source_of
+from coffea_abcdnn.core.nuisance import Nuisance, Rate
+from coffea_abcdnn.core.template import Template
 
 __all__ = [
     "DATA",
@@ -26,7 +27,6 @@ __all__ = [
 PREDICTION, PLACEHOLDER, DATA = "prediction", "placeholder", "data_obs"
 _FLOOR = 0.1  # an empty bin's content, as a share of its error
 _LEAST_SHARE = 0.01  # of a bin, that a variation must leave; and of the total, that empty bins may take
-_OF_ONE_RUN = re.compile(r"yield_.*|extrapolation|nonclosure|mixing_.*")
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,14 @@ class Channel:
 
 @dataclass(frozen=True)
 class Variation:
-    """Contents at ±1σ with the nominal total, if the shape changes, and the factor on the total at +1σ."""
+    """Contents at +1σ and −1σ with the nominal total, if the shape changes, and the factors on the total."""
 
     shapes: tuple[Floats, Floats] | None
-    factor: float
+    rate: Rate
+
+    @property
+    def changes_total(self) -> bool:
+        return self.rate != Rate(1, 1)
 
 
 @dataclass(frozen=True)
@@ -105,14 +109,13 @@ def _fit_channel(channel: Channel) -> FitChannel:
 
 
 def _processes(channel: Channel, run: str, channel_name: str) -> Iterator[Process]:
-    def scoped(nuisance: str) -> str:
-        if source_of(nuisance) != nuisance:  # components are numbered anew in each channel
-            return f"{channel_name}_{nuisance}"
-        return f"{run}_{identifier(nuisance)}" if _OF_ONE_RUN.fullmatch(nuisance) else identifier(nuisance)
+    def scoped(nuisance: Nuisance) -> str:
+        owner = {"channel": f"{channel_name}_", "run": f"{run}_", "era": f"{run}_", "all": ""}[nuisance.scope]
+        return owner + identifier(nuisance.name)
 
     def process(name: str, template: Template, is_signal: bool) -> Process:
-        variations = {scoped(each): _variation(template, each) for each in template.shifts()}
-        effective = {name: each for name, each in variations.items() if each.shapes or each.factor != 1}
+        variations = {scoped(each): _variation(template, each) for each in template.nuisances}
+        effective = {name: each for name, each in variations.items() if each.shapes or each.changes_total}
         return Process(name, is_signal, template.values, template.variances, effective)
 
     def others(templates: Mapping[str, Template], is_signal: bool) -> Iterator[Process]:
@@ -146,12 +149,9 @@ def _positive(template: Template, *, fill: bool) -> Template:
     return replace(template, values=raised * template.total / raised.sum(), variances=variances)
 
 
-def _variation(template: Template, name: str) -> Variation:
-    factor = float(replace(template, shapes={}).varied(name, 1).sum() / template.total)
-    factor = factor if template.rates.get(name) else 1.0
-    if np.abs(template.shapes.get(name, 0.0)).max() <= 1e-9 * template.total:
-        return Variation(None, factor)
-    up, down = (
-        np.maximum(template.values + sign * template.shapes[name], _LEAST_SHARE * template.values) for sign in (1, -1)
-    )
-    return Variation((up * template.total / up.sum(), down * template.total / down.sum()), factor)
+def _variation(template: Template, nuisance: Nuisance) -> Variation:
+    rate, shift = template.rates.get(nuisance, Rate(1, 1)), template.shapes.get(nuisance)
+    if shift is None or np.abs([shift.down, shift.up]).max() <= 1e-9 * template.total:
+        return Variation(None, rate)
+    up, down = (np.maximum(template.values + side, _LEAST_SHARE * template.values) for side in (shift.up, shift.down))
+    return Variation((up * template.total / up.sum(), down * template.total / down.sum()), rate)

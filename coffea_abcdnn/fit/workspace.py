@@ -39,8 +39,8 @@ def _sample(channel: FitChannel, process: Process) -> dict[str, Any]:
         if variation.shapes:
             up, down = variation.shapes
             modifiers.append((name, "histosys", {"hi_data": up.tolist(), "lo_data": down.tolist()}))
-        if variation.factor != 1:
-            modifiers.append((name, "normsys", {"hi": variation.factor, "lo": 1 / variation.factor}))
+        if variation.changes_total:
+            modifiers.append((name, "normsys", {"hi": variation.rate.up, "lo": variation.rate.down}))
     parameter = _bin_parameter(channel, process)
     if any(other.variances.any() for other in channel.processes if _bin_parameter(channel, other) == parameter):
         # A prediction that fell low has too small an error. A Poisson constraint allows for that,
@@ -76,5 +76,5 @@ def _signal_strength(model: Sequence[FitChannel]) -> dict[str, Any]:
         doubt += math.sqrt(1 + expected + sum(process.variances.sum() for process in backgrounds))
         doubt += abs(channel.data.sum() - expected)
         for process in backgrounds:
-            doubt += process.values.sum() * math.hypot(*(math.log(v.factor) for v in process.variations.values()))
+            doubt += process.values.sum() * math.hypot(*(math.log(v.rate.up) for v in process.variations.values()))
     return {"name": POI, "bounds": [[0.0, max(10.0, 10 * float(doubt / signal))]], "inits": [1.0]}

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from coffea_abcdnn.core.binning import thinned
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.template import source_label
+from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.plots.panel import legend
 from coffea_abcdnn.plots.style import GREY, panels, plain, styled
 from coffea_abcdnn.validation import Assessment
@@ -37,7 +37,7 @@ def uncertainties(result: Assessment, region: str | None = None) -> Figure:
         total = template.errors() * percent
         entries["Total"] = axes.stairs(total, template.edges, baseline=None, color="black", linewidth=1.6)
         entries["Yield"] = axes.axhline(
-            100 * np.hypot.reduce([0, *template.rates.values()]), color=GREY, linestyle="--"
+            100 * np.hypot.reduce([0, *(rate.relative for rate in template.rates.values())]), color=GREY, linestyle="--"
         )
         for source, variances in template.budget().items():
             errors, colour = np.sqrt(variances) * percent, f"C{sources.index(source)}"

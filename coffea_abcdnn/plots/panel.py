@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.nuisance import Nuisance, Shift
 from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.plots.style import BLUE, GREY, plain
 
@@ -22,11 +23,11 @@ _DARK = "#1c3f94"
 def _added(first: Template, *others: Template) -> Template:
     """The sum, with nuisance parameters of the same name moving together."""
     parts = [each.reduced() for each in (first, *others)]
-    shifts: dict[str, Floats] = {}
+    shifts: dict[Nuisance, Floats] = {}
     for part in parts:
         shifts |= {name: shifts.get(name, 0.0) + shift for name, shift in part.shifts().items()}
     values, variances = np.sum([(part.values, part.variances) for part in parts], axis=0)
-    return Template(first.edges, values, variances, shifts)
+    return Template(first.edges, values, variances, {name: Shift.symmetric(shift) for name, shift in shifts.items()})
 
 
 def shape_alone(*parts: Template) -> Template:

@@ -53,7 +53,7 @@ def with_error(value: float, error: float) -> str:
 
 
 def _yield(total: Yield) -> dict[str, Any]:
-    return {"value": total.value, "error": total.error, "relative_errors": dict(total.rates)}
+    return {"value": total.value, "error": total.error, "relative_errors": total.relative_errors}
 
 
 def _signal_region(result: Assessment, name: str) -> dict[str, Any]:

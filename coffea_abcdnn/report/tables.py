@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from coffea_abcdnn.core.template import source_label
+from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.report.summary import summary, with_error
 from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title
@@ -48,9 +47,8 @@ def budget_tables(result: Assessment) -> Iterator[Table]:
     regions = summary(result)["signal_regions"]
     for name, region in regions.items():
         rates: dict[str, float] = {}
-        for nuisance, rate in region["yield"]["relative_errors"].items():
-            source = re.sub(r"^yield_(\D+)\d*$", r"\1", nuisance)  # yield_stat2 is statistics too
-            rates[source] = math.hypot(rates.get(source, 0), rate)
+        for nuisance, rate in result.predictions[name].total.rates.items():
+            rates[nuisance.source] = math.hypot(rates.get(nuisance.source, 0), rate.relative)
         columns = [{**rates, "total": math.hypot(*rates.values())}, *region["shape_errors"].values()]
         sources = dict.fromkeys(source for column in columns for source in column if source != "total")
         rows = [

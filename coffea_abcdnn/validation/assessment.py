@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from coffea_abcdnn.core.columns import Columns, weights
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.nuisance import Rate, normalisation
 from coffea_abcdnn.core.prediction import Estimate, Prediction, Yield
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background
@@ -17,7 +18,7 @@ from coffea_abcdnn.validation.control import ControlRegion
 from coffea_abcdnn.validation.nonclosure import widened
 from coffea_abcdnn.validation.verdict import Validation, validate
 
-__all__ = ["Assessment", "SignalRegion", "region_title"]
+__all__ = ["Assessment", "Findings", "Label", "SignalRegion", "region_title"]
 
 _MOST_BEYOND = 0.25  # the share of a signal in the overflow that is worth a remark
 
@@ -42,13 +43,35 @@ class SignalRegion:
     def background_templates(self, binning: Binning) -> dict[str, Template]:
         return {
             name: replace(
-                binning.fill(each.events), rates={f"norm_{name}": each.uncertainty} if each.uncertainty else {}
+                binning.fill(each.events),
+                rates={normalisation(name): Rate.symmetric(each.uncertainty)} if each.uncertainty else {},
             )
             for name, each in self.backgrounds.items()
         }
 
     def signal_templates(self, binning: Binning) -> dict[str, Template]:
         return {name: binning.fill(events) for name, events in self.signals.items()}
+
+
+@dataclass(frozen=True)
+class Label:
+    """What heads a figure: the experiment, the collision energy in TeV and the luminosity in 1/pb."""
+
+    experiment: str | None = None
+    energy: float | None = None
+    luminosity: float | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The verdict and the uncertainties. They are stored, so that no later release can change them.
+
+    `totals` are by signal region, and `templates` by signal region and feature. Both include the non-closure.
+    """
+
+    validation: Validation
+    totals: Mapping[str, Yield]
+    templates: Mapping[str, Mapping[str, Template]]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -63,14 +86,42 @@ class Assessment:
     signal_regions: Mapping[str, SignalRegion]
     control_regions: tuple[ControlRegion, ...]
     record: Mapping[str, Any]
+    label: Label = field(default_factory=Label)
+    chosen_signals: tuple[str, ...] | None = None
+    stored_findings: Findings | None = None
 
     @cached_property
     def held_out(self) -> tuple[HeldOut, ...]:
         return tuple(map(HeldOut, self.estimate.closures))
 
     @cached_property
+    def findings(self) -> Findings:
+        """As they were stored, or else from the estimate."""
+        if self.stored_findings is not None:
+            return self.stored_findings
+        templates = {
+            region: {name: prediction.template(binning) for name, binning in self.binnings.items()}
+            for region, prediction in self._widened.items()
+        }
+        totals = {region: prediction.total for region, prediction in self._widened.items()}
+        return Findings(validate(self.held_out, list(self.binnings)), totals, templates)
+
+    @cached_property
+    def _widened(self) -> dict[str, Prediction]:
+        return {name: widened(each, self.held_out) for name, each in self.estimate.predictions.items()}
+
+    @property
     def validation(self) -> Validation:
-        return validate(self.held_out, list(self.binnings))
+        """The closure tests and their verdict."""
+        return self.findings.validation
+
+    @property
+    def shown_signals(self) -> tuple[str, ...]:
+        """The signals to draw: the user's choice, or else the first, the middle and the last."""
+        if self.chosen_signals is not None:
+            return self.chosen_signals
+        names = list(dict.fromkeys(name for region in self.signal_regions.values() for name in region.signals))
+        return tuple(dict.fromkeys(names[:1] + names[len(names) // 2 :][:1] + names[-1:]))
 
     @property
     def passed(self) -> bool | None:
@@ -79,33 +130,37 @@ class Assessment:
 
     @property
     def blind(self) -> bool:
+        """Whether the data of the signal regions are hidden."""
         return all(region.observed is None for region in self.signal_regions.values())
 
     @cached_property
     def predictions(self) -> dict[str, Prediction]:
         """By signal region, with non-closure in their uncertainty."""
-        return {name: widened(each, self.held_out) for name, each in self.estimate.predictions.items()}
+        stored = self.stored_findings
+        return {
+            name: replace(each, total=stored.totals[name]) if stored else each for name, each in self._widened.items()
+        }
 
     @property
     def prediction(self) -> Prediction:
         """That of the only signal region."""
         return self.predictions[self.region_name(None)]
 
-    @cached_property
-    def templates(self) -> dict[str, dict[str, Template]]:
+    @property
+    def templates(self) -> Mapping[str, Mapping[str, Template]]:
         """By signal region and feature, in the run's own bins."""
-        return {
-            region: {name: prediction.template(binning) for name, binning in self.binnings.items()}
-            for region, prediction in self.predictions.items()
-        }
+        return self.findings.templates
 
     @property
     def total(self) -> Yield:
         """The yield of all signal regions together, with each nuisance parameter shared between them."""
         totals = [prediction.total for prediction in self.predictions.values()]
         value = math.fsum(total.value for total in totals)
-        names = dict.fromkeys(name for total in totals for name in total.rates)
-        return Yield(value, {name: sum(t.value * t.rates.get(name, 0.0) for t in totals) / value for name in names})
+        rates = {}
+        for nuisance in dict.fromkeys(nuisance for total in totals for nuisance in total.rates):
+            shift = sum(total.value * total.rates[nuisance].relative for total in totals if nuisance in total.rates)
+            rates[nuisance] = Rate.symmetric(shift / value)
+        return Yield(value, rates)
 
     @property
     def remarks(self) -> list[str]:

@@ -1,6 +1,5 @@
 """A held-out region's data against its prediction."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,7 +10,7 @@ from coffea_abcdnn.core.columns import Columns, Floats, effective_size, weights
 from coffea_abcdnn.core.covariance import at_fixed_total
 from coffea_abcdnn.core.prediction import Closure
 from coffea_abcdnn.core.template import Binning, Observable, Template
-from coffea_abcdnn.validation.significance import Discrepancy, discrepancy
+from coffea_abcdnn.validation.significance import Significance, significance
 
 __all__ = ["Comparison", "HeldOut"]
 
@@ -41,10 +40,10 @@ class Comparison:
         """The contents at which errors are evaluated. Either side's own would understate them where it fell low."""
         return ((self.predicted.values + self.observed.values) / 2).clip(min=self.unit)
 
-    def test(self, modes: Floats | None = None) -> Discrepancy:
+    def test(self, modes: Floats | None = None) -> Significance:
         """Test the residual's projections on `modes`, as (modes, bins). By default, on waves of falling weight."""
         if len(self.pooled) == 1:
-            return Discrepancy()
+            return Significance()
         waves, power = self._waves()
         return self._noise().test(waves * np.sqrt(power)[:, None] if modes is None else modes * np.sqrt(self.pooled))
 
@@ -67,8 +66,8 @@ class Comparison:
         predicted, pooled = self.predicted, self.pooled
         stretch = pooled / predicted.values.clip(pooled / 2, pooled * 2)
         stretch = np.outer(stretch, stretch)
-        ensemble = predicted.spread if predicted.members > 1 else None
-        exact = replace(predicted, spread=predicted.spread if ensemble is None else None)
+        ensemble = predicted.stat_covariance if predicted.replicas > 1 else None
+        exact = replace(predicted, stat_covariance=predicted.stat_covariance if ensemble is None else None)
         counting = (self.observed.variances + self.unit * (pooled - self.observed.values)).clip(min=self.unit**2)
         noise = replace(exact, shapes={}).covariance(rates=False)  # systematic shifts keep their direction
         known = exact.covariance(rates=False) + noise * (stretch - 1) + np.diag(counting)
@@ -83,7 +82,7 @@ class Comparison:
         roots, directions = np.sqrt(strengths[1:]), directions[:, 1:]  # the first is the total, which is fixed
         whiten, colour = directions / roots @ directions.T / scale, scale[:, None] * directions * roots @ directions.T
         known, estimated = (whiten @ part @ whiten.T for part in (known, estimated))
-        return _Whitened(whiten @ self.residual, known, estimated, predicted.members, colour)
+        return _Whitened(whiten @ self.residual, known, estimated, predicted.replicas, colour)
 
 
 def _positive_definite(covariance: Floats, counting: Floats) -> Floats:
@@ -103,9 +102,9 @@ class _Whitened:
     members: int
     colour: Floats
 
-    def test(self, modes: Floats) -> Discrepancy:
+    def test(self, modes: Floats) -> Significance:
         known, estimated = (modes @ part @ modes.T for part in (self.known, self.estimated))
-        return discrepancy(modes @ self.residual, known, estimated, self.members)
+        return significance(modes @ self.residual, known, estimated, self.members)
 
 
 class HeldOut:
@@ -136,14 +135,14 @@ class HeldOut:
         """Observed over predicted yield, less one."""
         return self.observed / self.closure.prediction.total.value - 1
 
-    def test_yield(self) -> Discrepancy:
+    def test_yield(self) -> Significance:
         """In units of the predicted yield."""
         total = self.closure.prediction.total
         pooled = max((self.observed + total.value) / 2, self._unit)
-        relative = math.hypot(*total.rates.values())
+        relative = total.error / total.value
         counting = max(self._squares + self._unit * (pooled - self.observed), self._unit**2)
         variance = (counting + (relative * pooled) ** 2) / total.value**2
-        return discrepancy(np.array([self.excess]), np.array([[variance]]))
+        return significance(np.array([self.excess]), np.array([[variance]]))
 
     def compare(self, binning: Binning) -> Comparison:
         shape, observed = self.closure.prediction.shape, self.closure.observed

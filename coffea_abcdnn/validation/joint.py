@@ -8,7 +8,7 @@ import numpy as np
 from coffea_abcdnn.core.columns import Array, Columns, Floats, column, length, weights
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.validation.comparison import LEAST_EVENTS, HeldOut
-from coffea_abcdnn.validation.significance import Discrepancy
+from coffea_abcdnn.validation.significance import Significance
 
 __all__ = ["Standardiser", "classifier_test", "correlation_test"]
 
@@ -46,7 +46,7 @@ class Standardiser:
         return np.asarray(covariance / np.outer(widths, widths), np.float64).clip(-1, 1)
 
 
-def correlation_test(held: HeldOut, standard: Standardiser, first: str, second: str) -> Discrepancy:
+def correlation_test(held: HeldOut, standard: Standardiser, first: str, second: str) -> Significance:
     """Test the mean of the two features' product, less what their widths alone explain."""
     pair = np.stack([standard(held.sample, first), standard(held.sample, second)])
     means, widths = pair.mean(axis=1), pair.std(axis=1).clip(min=1e-6)
@@ -62,7 +62,7 @@ def correlation_test(held: HeldOut, standard: Standardiser, first: str, second: 
     return held.compare(binning).test(centres[None])
 
 
-def classifier_test(held: HeldOut, standard: Standardiser) -> tuple[Discrepancy, float]:
+def classifier_test(held: HeldOut, standard: Standardiser) -> tuple[Significance, float]:
     """Train a kernel classifier to tell data from prediction. Returns its test, and its ROC area.
 
     Splitting the data into training and test halves would not do: both halves meet the same
@@ -72,7 +72,7 @@ def classifier_test(held: HeldOut, standard: Standardiser) -> tuple[Discrepancy,
     cells = _Cells(standard, held.sample, int(np.clip(math.log2(held.size / LEAST_EVENTS), 1, _MOST_SPLITS)))
     comparison = held.compare(Binning(cells, np.arange(len(cells.centres) + 1, dtype=np.float64)))
     if len(cells.centres) == 1:
-        return Discrepancy(), 0.5
+        return Significance(), 0.5
     distances = np.square(cells.centres[:, None] - cells.centres).sum(axis=2)
     kernel = np.exp(-2 * distances / distances.mean())
     kernel += kernel.mean() - kernel.mean(axis=0) - kernel.mean(axis=1)[:, None]

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 
 from coffea_abcdnn.core.columns import Columns, Floats
+from coffea_abcdnn.core.nuisance import NONCLOSURE, YIELD_NONCLOSURE, Rate, Shift
 from coffea_abcdnn.core.prediction import Prediction, Shape, Yield
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation.comparison import HeldOut
@@ -34,9 +35,12 @@ def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
     )
     if squared:
         total = Yield(
-            total.value, {**total.rates, "yield_nonclosure": math.copysign(_MARGIN * math.sqrt(squared), excess)}
+            total.value,
+            {**total.rates, YIELD_NONCLOSURE: Rate.symmetric(math.copysign(_MARGIN * math.sqrt(squared), excess))},
         )
-    return Prediction(total, _Widened(prediction.shape, [held for held in held_out if held.has_shape]))
+    return replace(
+        prediction, total=total, shape=_Widened(prediction.shape, [held for held in held_out if held.has_shape])
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class _Widened(Shape):
         shift = _MARGIN * max(shifts, key=lambda each: each**2 @ metric, default=np.zeros_like(contents))
         if shift**2 @ metric <= 1e-18 * contents.sum():
             return template
-        return replace(template, shapes={**template.shapes, "nonclosure": shift})
+        return replace(template, shapes={**template.shapes, NONCLOSURE: Shift.symmetric(shift)})
 
 
 def _transferred(residual: Floats, predicted: Floats, contents: Floats) -> Floats:

@@ -8,14 +8,14 @@ from scipy.optimize import brentq
 
 from coffea_abcdnn.core.columns import Floats
 
-__all__ = ["Discrepancy", "discrepancy", "quadratic_tail"]
+__all__ = ["Significance", "quadratic_tail", "significance"]
 
 _NOISE = 0.1  # the p-value above which a residual is taken for noise alone
 _EXACT = 1e7  # degrees of freedom that stand for a known variance
 
 
 @dataclass(frozen=True)
-class Discrepancy:
+class Significance:
     """A sum of squares, its mean if the prediction is right, and its p-value."""
 
     statistic: float = 0.0
@@ -31,7 +31,7 @@ class Discrepancy:
         return max(0.0, self.statistic - self.expected) * max(0.0, 1 - self.p_value * trials / _NOISE) ** 2
 
 
-def discrepancy(residual: Floats, known: Floats, estimated: Floats | None = None, members: int = 0) -> Discrepancy:
+def significance(residual: Floats, known: Floats, estimated: Floats | None = None, members: int = 0) -> Significance:
     """Test |residual|² against the covariance `known` + `estimated`, the latter from `members` replicas.
 
     No covariance is inverted, so a noisy one of low rank does no harm. Its eigenvalues are
@@ -40,7 +40,7 @@ def discrepancy(residual: Floats, known: Floats, estimated: Floats | None = None
     strengths = np.linalg.eigvalsh(known if estimated is None else known + estimated).clip(min=0)
     statistic, expected = float(residual @ residual), float(strengths.sum())
     if statistic <= 1e-9 * expected or expected <= 0:
-        return Discrepancy()
+        return Significance()
     freedom = _EXACT
     if estimated is not None and (squares := float(np.square(estimated).sum())) > 0:
         dof, trace = max(members - 1, 2), float(np.trace(estimated))
@@ -49,7 +49,7 @@ def discrepancy(residual: Floats, known: Floats, estimated: Floats | None = None
         if (dispersion := float(scatter @ scatter)) > 0:
             strengths = strengths.mean() + scatter * math.sqrt(np.clip(1 - (squares - unbiased) / dispersion, 0, 1))
         freedom = min(_EXACT, (members - 1) * expected**2 / unbiased)
-    return Discrepancy(statistic, expected, quadratic_tail(strengths, statistic, freedom))
+    return Significance(statistic, expected, quadratic_tail(strengths, statistic, freedom))
 
 
 def quadratic_tail(strengths: Floats, value: float, freedom: float = _EXACT) -> float:

@@ -42,14 +42,17 @@ class Check:
 
 @dataclass(frozen=True)
 class Validation:
+    """The closure tests. They fail together if their overall p-value is below `level`."""
+
     checks: tuple[Check, ...]
+    level: float = LEVEL
 
     def adjusted(self, check: Check) -> float:
         """The chance that any of the tests would give so small a p-value (Šidák)."""
         return -math.expm1(len(self.checks) * math.log1p(-check.p_value)) if check.p_value < 1 else 1.0
 
     def fails(self, check: Check) -> bool:
-        return self.adjusted(check) < LEVEL
+        return self.adjusted(check) < self.level
 
     @property
     def p_value(self) -> float | None:

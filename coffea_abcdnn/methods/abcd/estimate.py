@@ -7,6 +7,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, weights
 from coffea_abcdnn.core.covariance import at_fixed_total
+from coffea_abcdnn.core.nuisance import Shift
 from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Shape
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
@@ -50,10 +51,10 @@ class AbcdShape(Shape):
         squares = fill(weights(events) ** 2)
         values, variances = self._formula(fill(weights(events)), squares)
         varied = {name: fill(self.target.varied(name)) for name in self.target.uncertainties}
-        shapes = {name: self._formula(counts, squares)[0] - values for name, counts in varied.items()}
+        shapes = {name: Shift.symmetric(self._formula(counts, squares)[0] - values) for name, counts in varied.items()}
         # The total's error belongs to the yield.
         spread = at_fixed_total(np.diag(variances), values)
-        return Template(binning.edges, values, np.zeros(binning.size), shapes, spread=spread)
+        return Template(binning.edges, values, np.zeros(binning.size), shapes, stat_covariance=spread)
 
     def _formula(self, counts: Floats, squares: Floats) -> tuple[Floats, Floats]:
         values, variances = np.zeros((2, len(counts)))

@@ -1,16 +1,18 @@
 """The signal regions' yields and their uncertainties, from extended ABCD."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Columns, Floats, weights
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.nuisance import YIELD_EXTRAPOLATION, Nuisance, Rate, yield_statistics
 from coffea_abcdnn.core.prediction import Yield
+from coffea_abcdnn.core.samples import Perturbation
 from coffea_abcdnn.methods.abcd.levels import Levels
 from coffea_abcdnn.methods.abcd.stencil import Stencil
-from coffea_abcdnn.methods.abcd.target import Target
+from coffea_abcdnn.methods.abcd.target import Target, in_cells
 from coffea_abcdnn.methods.abcd.yields import Extrapolation
 
 __all__ = ["Normalisation", "cell_sums", "normalise"]
@@ -23,6 +25,7 @@ class Normalisation:
     """A signal region's yield, and how it divides among the fine `cells`.
 
     Each row of `statistical` is an independent 1σ shift of `shares`; `extrapolation` is another.
+    `responses` has the change of each cell's yield, in events, under each perturbation.
     """
 
     total: Yield
@@ -30,6 +33,7 @@ class Normalisation:
     shares: Floats
     statistical: Floats
     extrapolation: Floats
+    responses: Mapping[str, Floats] = field(default_factory=dict)
 
     def by_cell(self, size: int, values: Floats | None = None) -> Floats:
         """The shares, or other values for `cells`, spread over all `size` fine cells."""
@@ -43,7 +47,12 @@ def cell_sums(levels: Levels, table: Columns, weight: Floats | None = None) -> F
 
 
 def normalise(
-    target: Target, levels: Levels, *, refined: bool, simulation: Columns | None = None
+    target: Target,
+    levels: Levels,
+    *,
+    refined: bool,
+    simulation: Columns | None = None,
+    perturbations: Mapping[str, Perturbation] | None = None,
 ) -> Mapping[str, Normalisation]:
     """Extrapolate the counts or, given `simulation`, their ratio to it.
 
@@ -61,20 +70,9 @@ def normalise(
         simulated = [sums, *(sums + _STEP * np.diag(errors)[errors > 0])]
 
     def predict(cell: int) -> Floats:
-        """(nominal, textbook, alternative; trials; fine cells)."""
-        stencil, rows = Stencil.of(levels.coarse, cell), []
-        for number, reference in enumerate(simulated):
-            ways, tried = Extrapolation(levels, cell, stencil, reference), trials[:1] if number else trials
-            with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-                rows.append(np.stack([ways.textbook(tried), ways.alternative(tried)]))
-        textbook, alternative = both = np.concatenate(rows, axis=1)
-        if not (np.isfinite(both) & (both > 0)).all():
-            raise InputError(
-                f"The yield of {levels.coarse.label(cell)} is undetermined: the counts do not fall toward this open "
-                "bin, or a background's normalisation error could empty a control region."
-            )
-        nominal = np.sqrt(textbook * alternative) if refined and len(stencil.axes) > 1 else textbook
-        return np.stack([nominal, textbook, alternative])
+        """Further trials vary the simulation's counts."""
+        tried = [(trials, simulated[0]), *((trials[:1], reference) for reference in simulated[1:])]
+        return np.concatenate([_three_ways(levels, cell, *each, refined=refined) for each in tried], axis=1)
 
     signal = levels.coarse.signal
     predicted = [np.concatenate([predict(cell) for cell in cells], axis=-1) for cells in signal.values()]
@@ -84,9 +82,53 @@ def normalise(
     results = {}
     for (region, cells), each, loadings in zip(signal.items(), predicted, factor.T, strict=True):
         children = np.concatenate([np.flatnonzero(levels.parents == cell) for cell in cells])
-        rates = {f"yield_stat{rank + 1 if rank else ''}": float(rate) for rank, rate in enumerate(loadings) if rate}
-        results[region] = _summarise(each, children, rates, list(varied))
+        rates = {yield_statistics(rank): float(rate) for rank, rate in enumerate(loadings) if rate}
+        responses = {
+            key: _response(levels, cells, counts, simulated[0], perturbation, refined=refined)
+            for key, perturbation in (perturbations or {}).items()
+        }
+        results[region] = replace(_summarise(each, children, rates, list(varied)), responses=responses)
     return results
+
+
+def _three_ways(levels: Levels, cell: int, trials: Floats, simulated: Floats | None, *, refined: bool) -> Floats:
+    """One cell's yields from (trials, fine cells) counts, as (nominal, textbook, alternative; trials; its parts)."""
+    ways = Extrapolation(levels, cell, Stencil.of(levels.coarse, cell), simulated)
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        textbook, alternative = both = np.stack([ways.textbook(trials), ways.alternative(trials)])
+    if not (np.isfinite(both) & (both > 0)).all():
+        raise InputError(
+            f"The yield of {levels.coarse.label(cell)} is undetermined: the counts do not fall toward this open "
+            "bin, or a background's normalisation error could empty a control region."
+        )
+    nominal = np.sqrt(textbook * alternative) if refined and len(ways.stencil.axes) > 1 else textbook
+    return np.stack([nominal, textbook, alternative])
+
+
+def _response(
+    levels: Levels,
+    cells: tuple[int, ...],
+    counts: Floats,
+    simulated: Floats | None,
+    perturbation: Perturbation,
+    *,
+    refined: bool,
+) -> Floats:
+    """The change of the fine cells' yields: to first order in the added events, and whole for a varied simulation."""
+
+    def predict(trials: Floats, reference: Floats | None) -> Floats:
+        return np.hstack([_three_ways(levels, cell, trials, reference, refined=refined)[0] for cell in cells])
+
+    added = np.zeros_like(counts)
+    if perturbation.added is not None:
+        added = cell_sums(levels, in_cells(perturbation.added, levels.fine, levels.fine.control))
+    step = _STEP / max(1.0, float(np.max(abs(added) / counts.clip(min=1))))
+    nominal, moved = predict(np.stack([counts, counts + step * added]), simulated)
+    change: Floats = (moved - nominal) / step
+    if simulated is not None and perturbation.simulation is not None:
+        varied = cell_sums(levels, in_cells(perturbation.simulation, levels.fine, levels.fine.used))
+        change += predict(counts[None], varied)[0] - nominal
+    return change
 
 
 def _counts(levels: Levels, table: Columns) -> tuple[Floats, Floats]:
@@ -99,15 +141,18 @@ def _slopes(predicted: Floats, nuisances: int) -> Floats:
     return np.asarray((logs[:, 1 + nuisances :] - logs[:, :1]) / _STEP, np.float64)
 
 
-def _summarise(predicted: Floats, cells: Array, rates: dict[str, float], nuisances: list[str]) -> Normalisation:
+def _summarise(
+    predicted: Floats, cells: Array, rates: dict[Nuisance, float], nuisances: list[Nuisance]
+) -> Normalisation:
     totals, slopes = predicted.sum(axis=-1), _slopes(predicted, len(nuisances))
     gaps, shares = np.log(totals[:, 0] / totals[0, 0]), predicted / totals[..., None]
     farther = 1 + int(np.argmax(abs(gaps[1:])))
     excess = np.sqrt(max(0.0, gaps[farther] ** 2 - np.square(slopes[farther] - slopes[0]).sum()) / 3)
     if excess > 1e-9:
-        rates = rates | {"yield_extrapolation": float(np.copysign(excess, gaps[2] - gaps[1]))}
+        rates = rates | {YIELD_EXTRAPOLATION: float(np.copysign(excess, gaps[2] - gaps[1]))}
     rates = rates | {name: float(totals[0, row] / totals[0, 0] - 1) for row, name in enumerate(nuisances, 1)}
     nominal = shares[0, 0]
     statistical = (shares[0, 1 + len(nuisances) :] - nominal) / _STEP
     extrapolation = (shares[farther, 0] - nominal) / np.sqrt(3)
-    return Normalisation(Yield(float(totals[0, 0]), rates), cells, nominal, statistical, extrapolation)
+    total = Yield(float(totals[0, 0]), {nuisance: Rate.symmetric(rate) for nuisance, rate in rates.items()})
+    return Normalisation(total, cells, nominal, statistical, extrapolation)

@@ -7,6 +7,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Columns, Floats, column, concatenate, length, take, weights
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.nuisance import Nuisance, normalisation
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.methods.abcd.levels import cell_sizes
@@ -63,7 +64,7 @@ class Target:
     """
 
     events: Columns
-    uncertainties: Mapping[str, tuple[int, float]]
+    uncertainties: Mapping[Nuisance, tuple[int, float]]
 
     @classmethod
     def of(cls, samples: Samples, regions: Regions, features: Iterable[str]) -> "Target":
@@ -80,14 +81,16 @@ class Target:
         events = concatenate(tables) if samples.backgrounds else tables[0]
         check_filled(events, regions, regions.control, "data")
         numbered = enumerate(samples.backgrounds.items(), 1)
-        return cls(events, {f"norm_{key}": (i, each.uncertainty) for i, (key, each) in numbered if each.uncertainty})
+        return cls(
+            events, {normalisation(key): (i, each.uncertainty) for i, (key, each) in numbered if each.uncertainty}
+        )
 
     def within(self, regions: Regions, cells: Iterable[int]) -> "Target":
         return Target(in_cells(self.events, regions, cells), self.uncertainties)
 
-    def varied(self, name: str, sigmas: float = 1) -> Floats:
+    def varied(self, nuisance: Nuisance, sigmas: float = 1) -> Floats:
         """The weights with one background's normalisation moved."""
-        number, size = self.uncertainties[name]
+        number, size = self.uncertainties[nuisance]
         return weights(self.events) * np.where(self.events[SUBTRACTED] == number, 1 + sigmas * size, 1)
 
     def output(self, features: Iterable[str]) -> Columns:

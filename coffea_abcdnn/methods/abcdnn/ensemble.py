@@ -8,6 +8,7 @@ from scipy import sparse
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, take, weights
 from coffea_abcdnn.core.covariance import eigen_variations
+from coffea_abcdnn.core.nuisance import EXTRAPOLATION, Nuisance, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
 
@@ -84,14 +85,20 @@ class EnsembleShape(Shape):
 
         draws, draw_noise = self.extrapolation.shifts(binning, index, weight)
         modes, rest = eigen_variations(_covariance(draws))
-        shapes = {f"extrapolation_{rank}": mode for rank, mode in enumerate(modes)}
-        shapes |= {name: copies.shifts(binning, index, weight)[0].mean(axis=0) for name, copies in self.varied.items()}
-        shapes |= {name: _half_difference(binning, *tables) for name, tables in self.shifted.items()}
+        shapes = {EXTRAPOLATION.component(rank): mode for rank, mode in enumerate(modes)}
+        shapes |= {
+            Nuisance.systematic(name): copies.shifts(binning, index, weight)[0].mean(axis=0)
+            for name, copies in self.varied.items()
+        }
+        shapes |= {
+            Nuisance.systematic(name): _half_difference(binning, *tables) for name, tables in self.shifted.items()
+        }
         if self.alternative is not None:
             other = binning.fill(self.alternative)
-            shapes["extrapolation"] = other.values / other.total - values
+            shapes[EXTRAPOLATION] = other.values / other.total - values
         variances = (variances + rest - noise - draw_noise).clip(min=0.1 * variances)
-        return Template(binning.edges, values, variances, shapes, spread=spread, members=len(replicas))
+        shifts = {nuisance: Shift.symmetric(shape) for nuisance, shape in shapes.items()}
+        return Template(binning.edges, values, variances, shifts, stat_covariance=spread, replicas=len(replicas))
 
 
 def _covariance(rows: Array) -> Floats:

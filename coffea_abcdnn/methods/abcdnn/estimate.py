@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from coffea_abcdnn.core.columns import WEIGHT, Columns, Floats, scaled, take, weights
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.nuisance import Nuisance, Rate
 from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Yield
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
@@ -131,7 +132,7 @@ def estimate_abcdnn(
         stages = fit(turn, {**target.events, WEIGHT: target.varied(nuisance, sigmas)}, levels)
         for name, shape in shapes.items():
             copy = stages.pool.counterpart(shape, yields[name], sigmas)
-            shapes[name] = replace(shape, varied={**shape.varied, nuisance: copy})
+            shapes[name] = replace(shape, varied={**shape.varied, nuisance.name: copy})
     if source != "data":
         stages = fit(len(target.uncertainties) + 1, target.events, levels, mode=("data", "both"))
     predictions = {}
@@ -195,7 +196,8 @@ def _shifted(tables: Mapping[str, Columns], model: Model, region: str) -> dict[s
 
 def _with_shifts(total: Yield, shifted: Mapping[str, tuple[Columns, Columns]]) -> Yield:
     rates = {
-        name: float(weights(up).sum() - weights(down).sum()) / 2 / total.value for name, (up, down) in shifted.items()
+        Nuisance.systematic(name): Rate.symmetric(float(weights(up).sum() - weights(down).sum()) / 2 / total.value)
+        for name, (up, down) in shifted.items()
     }
     return Yield(total.value, {**total.rates, **rates})
 

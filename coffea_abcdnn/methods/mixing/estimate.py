@@ -7,6 +7,7 @@ from typing import Any
 
 from coffea_abcdnn.core.columns import WEIGHT, Columns, take
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.nuisance import YIELD_EXTRAPOLATION, Rate, normalisation, yield_statistics
 from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Yield
 from coffea_abcdnn.core.samples import Background, Samples
 from coffea_abcdnn.core.template import Binning
@@ -127,12 +128,12 @@ def estimate_mixing(
 
     backgrounds, rates = {}, dict(prediction.total.rates)
     if scatter := yield_scatter(sidebands, main.control, list(analysis.window), main.sums[0] / main.sums[1]):
-        rates["yield_extrapolation"] = scatter
+        rates[YIELD_EXTRAPOLATION] = Rate.symmetric(scatter)
     for name, (sample, uncertainty) in samples.backgrounds.items():
         table, subtracted = split(sample)
         backgrounds[name] = Background(table, uncertainty)
         if uncertainty:
-            rates[f"norm_{name}"] = -uncertainty * subtracted / main.sums[2]
+            rates[normalisation(name)] = Rate.symmetric(-uncertainty * subtracted / main.sums[2])
     prediction = replace(prediction, total=Yield(prediction.total.value, rates))
     net = {name: net_signal(s, survival[name], observable, bins[observable]) for name, s in gross.items()}
     diagnostics = MixingDiagnostics(ordered, replicas, bias, scan, pulls, survival, area, main.rejected)
@@ -165,7 +166,9 @@ def _predictions(mixed: Application, corrections: list[Correction], alpha: float
         for correction, shape in zip(corrections, (mixed.inside, mixed.outside), strict=True)
     )
     change = _gain(inside) / _gain(outside)
-    rates = {"yield_stat": mixed.relative_error} | ({} if inside.uncorrected is None else {BIAS: 1 / change - 1})
+    rates = {yield_statistics(): Rate.symmetric(mixed.relative_error)} | (
+        {} if inside.uncorrected is None else {BIAS: Rate.symmetric(1 / change - 1)}
+    )
     total = Yield(float(mixed.sums[0] * mixed.sums[2] / mixed.sums[1] * change), rates)
     return Prediction(total, inside), Prediction(Yield(float(mixed.control[WEIGHT].sum())), outside)
 

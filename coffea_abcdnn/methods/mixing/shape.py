@@ -7,13 +7,14 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, scaled
 from coffea_abcdnn.core.covariance import at_fixed_total
+from coffea_abcdnn.core.nuisance import Nuisance, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.hemispheres.compiled import compiled
 
 __all__ = ["BIAS", "MixedShape"]
 
-BIAS = "mixing_bias"
+BIAS = Nuisance("mixing_bias", "mixing_bias", "run")
 _BLOCK = 4096  # donors whose mixes are gathered at a time, to stay in the cache
 
 
@@ -50,10 +51,10 @@ class MixedShape(Shape):
         shapes = {}
         if self.uncorrected is not None:
             raw = np.bincount(index, self.uncorrected, binning.size)
-            shapes[BIAS] = raw * (values.sum() / raw.sum()) - values
+            shapes[BIAS] = Shift.symmetric(raw * (values.sum() / raw.sum()) - values)
         extra = (self.alpha**2 - 1) * np.diag(spread).clip(min=0)
         named = {"mixing_alpha": extra} if self.alpha > 1 else {}
-        return Template(binning.edges, values, extra, shapes, spread=spread, named_variances=named)
+        return Template(binning.edges, values, extra, shapes, stat_covariance=spread, named_variances=named)
 
     def shared_noise(self, binning: Binning, observed: Columns) -> Floats:
         """An observed event moves the prediction too, as a recipient and as a donor. See `covariances`."""

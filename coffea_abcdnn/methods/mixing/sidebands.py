@@ -33,7 +33,7 @@ class _Comparison:
         data, predicted = binning.fill(observed), shape.template(binning)
         factor, unit = data.total / predicted.total, data.total / effective_size(observed[WEIGHT])
         predicted = predicted.scaled(factor)
-        assert predicted.spread is not None
+        assert predicted.stat_covariance is not None
         # The data are the prediction's own recipients and donors, so much of their noise cancels.
         shared = factor * shape.shared_noise(binning, observed)
         rest = at_fixed_total(np.diag(data.variances) - shared - shared.T, predicted.values)
@@ -41,7 +41,7 @@ class _Comparison:
         self.data, self.predicted, self.mixing = (
             data.values[bins],
             predicted.values[bins],
-            np.diag(predicted.spread)[bins],
+            np.diag(predicted.stat_covariance)[bins],
         )
         self.noise = np.maximum(self.mixing + np.diag(rest)[bins], _LEAST_NOISE * unit * self.predicted)
 

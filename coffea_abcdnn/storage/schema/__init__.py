@@ -47,11 +47,11 @@ def records() -> dict[str, Record]:
     }
 
 
-@cache
 def record_of(cls: type) -> Record:
     """The record that stores instances of `cls`."""
+    home = _home(cls)
     for record in records().values():
-        if record.home == _home(cls):
+        if record.home == home:
             return record
     raise TypeError(f"A {cls.__name__} is not plain data or a registered record, and cannot be saved.")
 

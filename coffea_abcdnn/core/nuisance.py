@@ -1,0 +1,134 @@
+"""Nuisance parameters, and their effects on a yield and on a shape."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from coffea_abcdnn.core.columns import Floats
+
+__all__ = [
+    "EXTRAPOLATION",
+    "NONCLOSURE",
+    "SIDES",
+    "STATISTICS",
+    "YIELD_EXTRAPOLATION",
+    "YIELD_NONCLOSURE",
+    "Nuisance",
+    "Rate",
+    "Scope",
+    "Shift",
+    "normalisation",
+    "source_label",
+    "split_side",
+    "yield_statistics",
+]
+
+Scope = Literal["channel", "run", "era", "all"]
+"""What shares a parameter in a fit.
+
+channel: one signal region of one estimate. run: all signal regions of one estimate. era: the channels of one era,
+in any run. all: every channel of every run. Eras that are predicted together are one estimate.
+"""
+
+SIDES = ("Down", "Up")
+"""The endings of a variation's name at −1σ and at +1σ, as Combine and coffea write them."""
+
+
+@dataclass(frozen=True)
+class Nuisance:
+    """One parameter of the likelihood, with a unit Gaussian constraint.
+
+    Args:
+        name: Its variations are called NAMEUp and NAMEDown.
+        source: The row of the uncertainty budget that it counts toward.
+        scope: The channels that share it.
+    """
+
+    name: str
+    source: str
+    scope: Scope
+
+    @classmethod
+    def systematic(cls, name: str, scope: Scope = "all") -> "Nuisance":
+        """A user's systematic, which is a source of its own."""
+        return cls(name, name, scope)
+
+    def component(self, rank: int) -> "Nuisance":
+        """One of several independent directions of this uncertainty. They are found anew in each channel."""
+        return Nuisance(f"{self.name}_{rank}", self.source, "channel")
+
+
+STATISTICS = Nuisance("stat", "stat", "channel")
+EXTRAPOLATION = Nuisance("extrapolation", "extrapolation", "run")
+NONCLOSURE = Nuisance("nonclosure", "nonclosure", "run")
+YIELD_EXTRAPOLATION = Nuisance("yield_extrapolation", "extrapolation", "run")
+YIELD_NONCLOSURE = Nuisance("yield_nonclosure", "nonclosure", "run")
+
+_LABELS = {
+    "stat": "Statistics",
+    "extrapolation": "Extrapolation",
+    "nonclosure": "Non-closure",
+    "mixing_bias": "Mixing bias",
+    "mixing_alpha": "Mixing α",
+    "total": "Total",
+}
+
+
+def yield_statistics(rank: int = 0) -> Nuisance:
+    """The statistical error of a yield. Several signal regions need as many, to correlate as they should."""
+    return Nuisance(f"yield_stat{rank + 1 if rank else ''}", STATISTICS.source, "run")
+
+
+def normalisation(background: str) -> Nuisance:
+    """The `uncertainty` of a subtracted background."""
+    return Nuisance.systematic(f"norm_{background}")
+
+
+def source_label(source: str) -> str:
+    """A source of uncertainty in words. A user's systematic keeps its name."""
+    return _LABELS.get(source, source)
+
+
+def split_side(variation: str) -> tuple[str, str] | None:
+    """("jes", "Up") for "jesUp", and None for a name that is no systematic followed by Up or Down."""
+    side = next((side for side in SIDES if variation.endswith(side) and variation != side), None)
+    return None if side is None else (variation.removesuffix(side), side)
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The factors on a total with a nuisance parameter at −1σ and at +1σ."""
+
+    down: float
+    up: float
+
+    @classmethod
+    def symmetric(cls, relative: float) -> "Rate":
+        """Log-normal: 1 + |r| on the side of the sign of r, and 1 / (1 + |r|) on the other."""
+        factor = 1 + abs(relative)
+        return cls(1 / factor, factor) if relative >= 0 else cls(factor, 1 / factor)
+
+    @property
+    def relative(self) -> float:
+        """The signed relative error r of `symmetric`, averaged over the two sides."""
+        down, up = (factor - 1 if factor >= 1 else 1 - 1 / factor for factor in (self.down, self.up))
+        return (up - down) / 2
+
+
+@dataclass(frozen=True)
+class Shift:
+    """The changes of a histogram's contents at fixed total, with a nuisance parameter at −1σ and at +1σ."""
+
+    down: Floats
+    up: Floats
+
+    @classmethod
+    def symmetric(cls, up: Floats) -> "Shift":
+        return cls(-up, up)
+
+    @property
+    def linear(self) -> Floats:
+        """The first-order change for +1σ: (up − down) / 2."""
+        return (self.up - self.down) / 2
+
+    def scaled(self, factor: float | Floats) -> "Shift":
+        return Shift(self.down * factor, self.up * factor)
