@@ -178,6 +178,19 @@ def test_each_figure_is_a_pdf_and_a_function_that_leaves_the_style_alone(result,
         plots.region_grid(result, "z")
 
 
+def test_a_method_s_figures_follow_the_type_of_its_diagnostics(result):
+    class Own:
+        pass
+
+    assert list(plots.method_figures(Own(), result)) == []
+
+    @plots.method_figures.register(Own)
+    def _(diagnostics, result):
+        yield "own", result.observable, Figure()
+
+    assert [each[:2] for each in plots.method_figures(Own(), result)] == [("own", "x")]
+
+
 INSPECTOR = """<iframe src="report.html" style="width: 400px" onload="
 const page = this.contentDocument;
 document.querySelector('pre').textContent = JSON.stringify({

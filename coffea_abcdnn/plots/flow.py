@@ -1,5 +1,7 @@
 """What an ABCDnn training did."""
 
+from collections.abc import Iterator
+
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
@@ -7,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
+from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
 from coffea_abcdnn.plots.panel import legend
 from coffea_abcdnn.plots.style import BLUE, GREY, RED, panels, plain, styled
 from coffea_abcdnn.validation import Assessment
@@ -14,6 +17,17 @@ from coffea_abcdnn.validation import Assessment
 __all__ = ["learned_maps", "training"]
 
 _MOST_MAPS = 10
+
+
+@method_figures.register
+def _figures(diagnostics: FlowDiagnostics, result: Assessment) -> Iterator[CaptionedFigure]:
+    yield "training", "The training loss of each member of the ensemble.", training(result)
+    if diagnostics.maps:
+        caption = (
+            "The median shift that the learned map gives each feature, by region. For a signal region, the band "
+            "holds 68% of the events, whose shifts also depend on their other features and their own region."
+        )
+        yield "maps", caption, learned_maps(result)
 
 
 def _diagnostics(result: Assessment) -> FlowDiagnostics:

@@ -1,44 +1,46 @@
 """The figures of hemisphere mixing. Each takes `result.estimate.diagnostics`."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from matplotlib.figure import Figure
-from scipy import stats
+from scipy.special import chdtri
 
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
+from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
 from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, panels, plain, ratio_panels, styled
+from coffea_abcdnn.validation import Assessment
 
-__all__ = ["chi2_scan", "figures", "pulls", "replica_bias", "signal_survival"]
+__all__ = ["chi2_scan", "pulls", "replica_bias", "signal_survival"]
 
 
-def figures(diagnostics: MixingDiagnostics) -> dict[str, tuple[str, Figure]]:
-    """All that the run has, as captions and figures by file name."""
-    made = {}
+@method_figures.register
+def _figures(diagnostics: MixingDiagnostics, result: Assessment) -> Iterator[CaptionedFigure]:
     if diagnostics.scan:
-        made["chi2"] = (
+        caption = (
             "χ² between mixed events and their own mix, against the neighbours used. The bands hold 68% and 95% "
-            "of independent samples; these two share recipients, so they agree better until the mixing breaks down.",
-            chi2_scan(diagnostics),
+            "of independent samples; these two share recipients, so they agree better until the mixing breaks down."
         )
+        yield "chi2", caption, chi2_scan(diagnostics)
     if diagnostics.bias:
-        made["replica_bias"] = (
+        caption = (
             f"The bias of mixing in the signal region, from {diagnostics.replicas} replicas mixed again. "
-            "The median is taken out of the prediction. Shading shows the bootstrap errors of the quantiles.",
-            replica_bias(diagnostics),
+            "The median is taken out of the prediction. Shading shows the bootstrap errors of the quantiles."
         )
+        yield "replica_bias", caption, replica_bias(diagnostics)
     if len(diagnostics.pulls.bins):
-        made["pulls"] = (
+        caption = (
             "Pulls outside the signal region, before and after the bias correction. "
-            "If their RMS is too large to be chance, the prediction's statistical error is multiplied by α, at most 2.",
-            pulls(diagnostics),
+            "If their RMS is too large to be chance, the prediction's statistical error is multiplied by α, at most 2."
         )
-    for name, survival in diagnostics.survival.items():
-        made[f"survival_{name}"] = (
-            f"If the data hold the signal {name}, {survival.share:.0%} of its yield in the signal region comes through "
-            "mixing into the prediction. The fit's signal template is the signal less that part.",
-            signal_survival(diagnostics, name),
+        yield "pulls", caption, pulls(diagnostics)
+    for name in (name for name in result.shown_signals if name in diagnostics.survival):
+        caption = (
+            f"If the data hold the signal {name}, {diagnostics.survival[name].share:.0%} of its yield in the signal "
+            "region comes through mixing into the prediction. The fit's signal template is the signal less that part."
         )
-    return made
+        yield f"survival_{name}", caption, signal_survival(diagnostics, name)
 
 
 @styled
@@ -48,7 +50,7 @@ def chi2_scan(diagnostics: MixingDiagnostics) -> Figure:
     figure, (axes,) = panels(1)
     steps = np.arange(len(scan.pairs) + 1) - 0.5
     for level, shade in ((0.95, 0.2), (0.68, 0.35)):
-        band = stats.chi2.ppf(level, scan.degrees) / scan.degrees
+        band = chdtri(scan.degrees, 1 - level) / scan.degrees
         axes.stairs(band, steps, fill=True, color=BLUE, alpha=shade, label=f"{level:.0%}")
     axes.plot(scan.chi2 / scan.degrees, "o", color="black", label=plain(diagnostics.binnings[scan.feature].title))
     axes.set_xticks(range(len(scan.pairs)), [f"{k1},{k2}" for k1, k2 in scan.pairs], rotation=90, fontsize=7)
@@ -93,7 +95,13 @@ def pulls(diagnostics: MixingDiagnostics) -> Figure:
     by_bin.axhspan(-1, 1, color=GREY, alpha=0.2, linewidth=0)
     by_bin.set(xlim=binning.edges[[0, -1]], ylim=(-reach, reach), xlabel=plain(binning.title), ylabel="Pull")
     x = np.linspace(-reach, reach, 100)
-    spread.plot(x, len(centres) * reach / 6 * stats.norm.pdf(x), ":", color="black", label="Unit Gaussian")
+    spread.plot(
+        x,
+        len(centres) * reach / 6 * np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi),
+        ":",
+        color="black",
+        label="Unit Gaussian",
+    )
     spread.set(xlim=(-reach, reach), ylim=(0, 1.6 * spread.get_ylim()[1]), xlabel="Pull", ylabel="Bins")
     spread.legend(loc="upper left")
     return figure

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
 from coffea_abcdnn import plots, storage
-from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.plots.style import styled
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.report.tables import budget_tables, closure_tables, control_table, yield_table
@@ -93,7 +92,7 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
     for number, held in enumerate(result.held_out, 1):
         if held.has_shape:
             caption = (
-                f"{held.closure.region}, predicted without its own data and scaled to them. "
+                f"{held.closure.region}: the data, and their prediction scaled to them. "
                 "The band is the uncertainty of the shape, before any widening."
             )
             yield "validation", f"closure_{number}", caption, plots.closure(result, held.closure.region)
@@ -107,17 +106,5 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
         for feature in result.binnings:
             caption = f"{feature} by region. In control regions the model and its source are scaled to the data."
             yield "controls", f"regions_{feature}", caption, plots.region_grid(result, feature)
-    diagnostics = result.estimate.diagnostics
-    if isinstance(diagnostics, FlowDiagnostics):
-        yield "method", "training", "The training loss of each member of the ensemble.", plots.training(result)
-        if diagnostics.maps:
-            caption = (
-                "The median shift that the learned map gives each feature, by region. For a signal region, the band "
-                "holds 68% of the events, whose shifts also depend on their other features and their own region."
-            )
-            yield "method", "maps", caption, plots.learned_maps(result)
-    elif diagnostics is not None:
-        from coffea_abcdnn.plots.mixing import figures
-
-        for stem, (caption, figure) in figures(cast("Any", diagnostics)).items():
-            yield "method", stem, caption, figure
+    for stem, caption, figure in plots.method_figures(result.estimate.diagnostics, result):
+        yield "method", stem, caption, figure
