@@ -1,7 +1,6 @@
 """The result of a run: its prediction, its validation and its files."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,11 +17,13 @@ from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Samples
 from coffea_abcdnn.core.template import Binning, Observable, Template, variations_hist
 from coffea_abcdnn.fit import Channel, write_fit
+from coffea_abcdnn.fit.export import stage_fit
 from coffea_abcdnn.methods.abcd.estimate import predict_by_bin
 from coffea_abcdnn.methods.abcd.target import Target
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.report.histograms import histograms
 from coffea_abcdnn.report.summary import summary
+from coffea_abcdnn.storage.publishing import publish
 from coffea_abcdnn.validation import Assessment, SignalRegion
 from coffea_abcdnn.validation.control import control_regions, split
 
@@ -117,23 +118,26 @@ class Result(Assessment):
         write_fit(list(self._channels(self.name, observable or self.observable, axis)), Path(folder))
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        """Write all of `OUTPUTS` into a local folder, in place of an earlier result's."""
+        """Write all of `OUTPUTS`, in place of an earlier result's.
+
+        Args:
+            folder: A local folder. Other files in it are left alone, and an edited output is kept under a new name.
+        """
+        with publish(folder, self.OUTPUTS) as staging:
+            self.stage(staging)
+
+    def stage(self, folder: Path) -> None:
+        """Write all of `OUTPUTS` into the empty `folder`, for the caller to publish."""
         import coffea.util
 
         from coffea_abcdnn.report.page import write_report
 
-        folder = Path(folder)
-        present = [folder / name for name in self.OUTPUTS if (folder / name).exists()]
-        if present and not (folder / _SAVED).exists():
-            raise InputError(f"{present[0]} exists and is not part of an earlier result. Choose another folder.")
         storage.save(folder / _SAVED, replace(self, stored_findings=self.findings), "result")
-        for stale in filter(Path.is_dir, present):
-            shutil.rmtree(stale)
         storage.write_root(folder / "events.root", self._write_events(folder / "events"))
         storage.write_json(folder / "summary.json", self.summary(), "summary")
         with storage.atomic(folder / "hists.coffea") as path:
             coffea.util.save(histograms(self), path)
-        self.write_fit(folder / "fit")
+        stage_fit(list(self._channels(self.name, self.observable, None)), folder / "fit")
         write_report(self, folder)
 
     def _write_events(self, folder: Path) -> Iterator[Columns]:

@@ -74,7 +74,7 @@ def config(tmp_path):
 @pytest.fixture
 def unwritten(monkeypatch):
     """Skips the figures and files, which are most of a small run's time."""
-    monkeypatch.setattr(Result, "write", lambda self, folder: None)
+    monkeypatch.setattr(Result, "stage", lambda self, folder: None)
 
 
 def assert_same(one, other):

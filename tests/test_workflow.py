@@ -11,8 +11,8 @@ from flat_files import config_for, in_signal_region, rows, toy_table, write
 
 from coffea_abcdnn import InputError, Result, run, storage
 from coffea_abcdnn.report import page
+from coffea_abcdnn.storage.publishing import open_output
 from coffea_abcdnn.workflow import combine_runs
-from coffea_abcdnn.workflow.output import open_output
 
 
 @pytest.fixture(autouse=True)
@@ -146,7 +146,7 @@ def test_a_failed_run_leaves_the_last_results(tmp_path, monkeypatch, failure):
 @pytest.mark.parametrize("moves", range(5))
 def test_publishing_that_is_cut_off_is_never_taken_for_whole_and_is_finished_later(tmp_path, monkeypatch, moves):
     def publish(names, text):
-        with open_output(tmp_path, "run") as output, output.publishing(text) as staging:
+        with open_output(tmp_path, "run") as output, output.publishing() as staging:
             for name in names:
                 storage.write_bytes(staging / name, text.encode())
             if text == "new":

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Set
 from pathlib import PurePath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 from pydantic import BaseModel
 
-__all__ = ["digest"]
+__all__ = ["digest", "stream_digest"]
 
 _MAX_DEPTH = 16
 
@@ -19,6 +19,14 @@ def digest(*values: object) -> str:
     hashed = xxhash.xxh3_128()
     for piece in _pieces(values, 0):
         hashed.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
+    return hashed.hexdigest()
+
+
+def stream_digest(file: BinaryIO) -> str:
+    """Of all that is left of an open file."""
+    hashed = xxhash.xxh3_128()
+    while block := file.read(2**23):
+        hashed.update(block)
     return hashed.hexdigest()
 
 

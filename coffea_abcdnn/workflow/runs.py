@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from coffea_abcdnn.config import Config, ConfigLike
-from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.extraction.pool import open_pool
 from coffea_abcdnn.storage import Location, write_json
-from coffea_abcdnn.workflow.cache import code_digest
+from coffea_abcdnn.storage.publishing import OutputFolder, open_output
 from coffea_abcdnn.workflow.extraction import extract_samples
 from coffea_abcdnn.workflow.friends import write_friends
 from coffea_abcdnn.workflow.job import Job, Outcome, StepFinished
-from coffea_abcdnn.workflow.output import Output, open_output
 
 if TYPE_CHECKING:
     from coffea_abcdnn.methods.abcdnn.model import Model
@@ -80,7 +78,7 @@ def apply_model(
         listed, files = write_friends(job, model)
         if not listed:
             raise InputError("No sample has `role: simulation`, so there is nothing to apply the model to.")
-        with folder.publishing("friends") as staging:
+        with folder.publishing() as staging:
             _stage(files, staging)
             write_json(staging / "friends.json", {"friends": _without_secrets(listed)}, "friends")
         job.prune()
@@ -92,11 +90,12 @@ def combine_runs(runs: Iterable[Location], output: Location) -> None:
     from coffea_abcdnn.result import Result, combine
 
     results = [Result.load(Path(folder)) for folder in runs]
-    with open_output(output, "combination") as folder, folder.publishing("combined") as staging:
-        combine(results, staging)
+    with open_output(output, "combination") as folder, folder.publishing():
+        pass
+    combine(results, output)
 
 
-def _report(job: Job, outcome: Outcome, output: Output) -> "Result":
+def _report(job: Job, outcome: Outcome, output: OutputFolder) -> "Result":
     from coffea_abcdnn.result import Result
 
     config = job.config
@@ -108,25 +107,21 @@ def _report(job: Job, outcome: Outcome, output: Output) -> "Result":
         "cutflow": outcome.cutflow,
         **outcome.record,
     }
-    key = digest(job.state, record, code_digest(presentation=True))
-    if reused := not job.fresh and output.holds(key):
-        result = Result.load(output.folder)
-    else:
-        result = Result.build(
-            outcome.estimate,
-            outcome.samples,
-            outcome.regions,
-            outcome.binnings,
-            observed=outcome.observed,
-            observable=config.observable,
-            name=config.name,
-            record=_without_secrets(record),
-        )
-        with output.publishing(key) as staging:
-            result.write(staging)
-            _stage(outcome.files, staging)
+    result = Result.build(
+        outcome.estimate,
+        outcome.samples,
+        outcome.regions,
+        outcome.binnings,
+        observed=outcome.observed,
+        observable=config.observable,
+        name=config.name,
+        record=_without_secrets(record),
+    )
+    with output.publishing() as staging:
+        result.stage(staging)
+        _stage(outcome.files, staging)
     job.prune()
-    job.finished("report", reused=reused)
+    job.finished("report")
     return result
 
 
