@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from coffea_abcdnn.core.regions import Regions
     from coffea_abcdnn.core.samples import Samples
     from coffea_abcdnn.core.template import Binning
-    from coffea_abcdnn.fit import measure
+    from coffea_abcdnn.fit import limits, measure
     from coffea_abcdnn.hemispheres import Hemispheres
     from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
     from coffea_abcdnn.methods.abcd.formula import extended_abcd
@@ -36,6 +36,7 @@ __all__ = [
     "estimate_abcdnn",
     "extended_abcd",
     "extract",
+    "limits",
     "measure",
     "run",
 ]
@@ -59,6 +60,7 @@ _HOMES = {
     "estimate_abcdnn": "methods.abcdnn.estimate",
     "extended_abcd": "methods.abcd.formula",
     "extract": "workflow",
+    "limits": "fit",
     "measure": "fit",
     "run": "workflow",
 }

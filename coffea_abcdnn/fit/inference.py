@@ -1,26 +1,48 @@
-"""A signal strength and its limit, from a workspace, through pyhf."""
+"""A signal strength, its limits and its significance, for each signal hypothesis."""
 
-import json
 import math
 import os
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from coffea_abcdnn import storage
-from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.fit.export import WORKSPACE
+from coffea_abcdnn.fit import asymptotics
+from coffea_abcdnn.fit.hypotheses import About, Hypothesis, hypotheses, hypothesis
+from coffea_abcdnn.fit.likelihood import Likelihood
 from coffea_abcdnn.fit.model import PLACEHOLDER
 
-__all__ = ["Measurement", "measure"]
+__all__ = ["PLACEHOLDER_NOTE", "Measurement", "infer", "limit_text", "limits", "measure"]
+
+PLACEHOLDER_NOTE = "no signal sample was given: a 1σ excess with the background's shape"
+
+
+def limit_text(limit: float) -> str:
+    """Write a limit for a reader.
+
+    Args:
+        limit: Its value.
+
+    Returns:
+        Three digits, or "none" for an infinite one.
+    """
+    return f"{limit:#.3g}".rstrip(".") if math.isfinite(limit) else "none"
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """The fitted signal strength, and its upper limits at 95% CL (asymptotic CLs).
+    """What the data say of one signal. `fit.asymptotics` has the formulae.
 
-    `expected_limits` are at −2σ, −1σ, the median, +1σ and +2σ.
+    Attributes:
+        mu: The best signal strength, which may be negative.
+        error: Half the length of its 68% profile-likelihood interval.
+        limit: Its upper limit at 95% CL, by asymptotic CLs. On Asimov data, the expected one. It is infinite where
+            the data exclude no μ, as when the signal's template rests on a few simulated events.
+        expected_limits: Those expected without signal, at −2σ, −1σ, the median, +1σ and +2σ.
+        signals: The samples that μ scales.
+        asimov: Whether the data are the expected background, as in a blind run.
+        significance: The local significance of an excess, in standard deviations. Zero for a deficit.
+        expected_significance: Its median for μ = 1.
+        about: The signal's parameters and cross-section, and the verdicts of the validation.
     """
 
     mu: float
@@ -29,38 +51,81 @@ class Measurement:
     expected_limits: tuple[float, ...]
     signals: tuple[str, ...]
     asimov: bool
+    significance: float = 0.0
+    expected_significance: float = 0.0
+    about: About = field(default_factory=About, repr=False, compare=False)
+
+    @property
+    def strength_text(self) -> str:
+        """μ ± its error, to the error's second digit."""
+        digits = max(0, 1 - math.floor(math.log10(self.error))) if 0 < self.error < math.inf else 2
+        return f"{self.mu:z.{digits}f} ± {self.error:.{digits}f}"
 
     def __rich__(self) -> Text:
         return Text(str(self))
 
     def __str__(self) -> str:
-        lowest, low, median, high, highest = (f"{limit:.3g}" for limit in self.expected_limits)
-        signals = ", ".join(self.signals)
-        if self.signals == (PLACEHOLDER,):
-            signals += " (no signal sample was given: a 1σ excess with the background's shape)"
-        digits = max(0, 1 - math.floor(math.log10(self.error)))
-        return (
-            f"Signal: {signals}\n"
-            f"Data: {'Asimov, background only (blind)' if self.asimov else 'observed'}\n"
-            f"Signal strength: {self.mu:z.{digits}f} ± {self.error:.{digits}f}\n"
-            + ("" if self.asimov else f"Observed limit at 95% CL: {self.limit:.3g}\n")
-            + f"Expected limit at 95% CL: {median} (68%: {low} to {high}; 95%: {lowest} to {highest})"
-        )
+        lowest, low, median, high, highest = map(limit_text, self.expected_limits)
+        observed = [f"Observed limit at 95% CL: {limit_text(self.limit)}", f"Significance: {self.significance:.2f}σ"]
+        lines = [
+            f"Signal: {', '.join(self.signals)}" + f" ({PLACEHOLDER_NOTE})" * (self.signals == (PLACEHOLDER,)),
+            f"Data: {'Asimov, background only (blind)' if self.asimov else 'observed'}",
+            f"Signal strength: {self.strength_text}",
+            *(() if self.asimov else observed),
+            f"Expected limit at 95% CL: {median} (68%: {low} to {high}; 95%: {lowest} to {highest})",
+            f"Expected significance at strength 1: {self.expected_significance:.2f}σ",
+        ]
+        return "\n".join([*lines, *self.about.warnings])
 
 
-def measure(location: str | os.PathLike[str]) -> Measurement:
-    """Fit a workspace, given as its file, its folder or the folder of a run."""
-    import pyhf
+def measure(location: str | os.PathLike[str], signal: str | None = None) -> Measurement:
+    """Fit one signal hypothesis.
 
-    from coffea_abcdnn.fit.likelihood import Likelihood
+    Args:
+        location: A pyhf workspace, its folder, or the folder of a run or a combination.
+        signal: The name of the hypothesis, where the folder has several.
 
-    places = (Path(location, "fit", WORKSPACE), Path(location, WORKSPACE))
-    path = next((place for place in places if place.is_file()), Path(location))
-    if path.is_dir():
-        raise InputError(f"{location} holds no {WORKSPACE}. Give the output folder of a run.")
-    try:
-        likelihood = Likelihood(json.loads(storage.read_bytes(path)))
-    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError, pyhf.exceptions.InvalidSpecification) as cause:
-        raise InputError(f"{path} is not a pyhf workspace: {str(cause).strip().splitlines()[0]}") from cause
-    mu, error = likelihood.fit()
-    return Measurement(mu, error, *likelihood.limits(mu, error), likelihood.signals, likelihood.asimov)
+    Returns:
+        Its strength, limits and significance.
+    """
+    return _measure(hypothesis(location, signal))
+
+
+def limits(location: str | os.PathLike[str]) -> dict[str, Measurement]:
+    """Fit each signal hypothesis on its own. Nothing is written.
+
+    Args:
+        location: The folder of a run or a combination, or a pyhf workspace.
+
+    Returns:
+        Each one's strength, limits and significance, by its name.
+    """
+    return {name: _measure(each) for name, each in hypotheses(location).items()}
+
+
+def infer(likelihood: Likelihood, about: About) -> tuple[Measurement, asymptotics.Profile]:
+    """Scan the profile likelihood of the observed data, starting again if that finds a lower minimum.
+
+    Args:
+        likelihood: The model and its data.
+        about: What the measurement is to carry.
+
+    Returns:
+        The measurement, and the profile that it comes from.
+    """
+    profile = asymptotics.Profile(likelihood, likelihood.observed)
+    while True:
+        error = asymptotics.error(profile)
+        observed, expected = asymptotics.upper_limits(profile, error)
+        if (deeper := profile.deeper()) is None:
+            break
+        profile = deeper
+    significances = asymptotics.significance(profile), asymptotics.expected_significance(profile)
+    signals, asimov = likelihood.signals, likelihood.asimov
+    return Measurement(profile.mu, error, observed, expected, signals, asimov, *significances, about), profile
+
+
+def _measure(chosen: Hypothesis) -> Measurement:
+    likelihood, about = chosen.likelihood(), chosen.about
+    with chosen.named_errors():
+        return infer(likelihood, about)[0]

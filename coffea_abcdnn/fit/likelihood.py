@@ -1,128 +1,247 @@
-"""pyhf's likelihood, minimised with batched gradients.
+"""The likelihood of a pyhf workspace, and its maximum.
 
-pyhf's own `upper_limit` differentiates one parameter at a time and repeats five fits at every
-point, which takes minutes for a few channels. The likelihood and the answers are the same.
+pyhf reads the workspace and defines the parameters. It differentiates numerically, one parameter at a time, so
+the same likelihood is evaluated here with exact derivatives. benchmarks/limits.py compares the two.
 """
 
-import logging
-import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyhf
-from iminuit import Minuit
-from scipy.optimize import brentq
-from scipy.special import log_ndtr
+from scipy.special import kl_div
 
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.fit.expectation import Expectation, Templates
+from coffea_abcdnn.fit.newton import minimise, solve
+from coffea_abcdnn.fit.strength import lowest_strength
 
-__all__ = ["Likelihood"]
+__all__ = ["Data", "Fit", "Likelihood"]
 
-_BATCH = 32
-_MOST_CALLS = 5000
-_STEP = 1e-5
-_LEVEL = math.log(0.05)
-_MOST_DOUBLINGS = 20
+_ROUNDING = 1e-3  # times √b: the width ε over which an expected count stops at zero. It adds 1e-6 events to a bin
 
-# pyhf warns of the clipping that we ask it for.
-logging.getLogger("pyhf.pdf").addFilter(lambda record: not record.getMessage().startswith("Clipping expected data"))
+
+@dataclass(frozen=True)
+class Data:
+    """What a fit is fitted to.
+
+    Args:
+        counts: The events in each bin.
+        centres: For each parameter, the value that its constraint prefers: its global observable.
+    """
+
+    counts: Floats
+    centres: Floats
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A maximum of the likelihood.
+
+    Args:
+        parameters: The value of each parameter.
+        deviance: −2 ln(L / L_saturated) there.
+    """
+
+    parameters: Floats
+    deviance: float
 
 
 class Likelihood:
-    """Of a workspace with one signal strength, μ."""
+    """The HistFactory likelihood, as its deviance from the saturated model:
+
+        D = Σ_bins 2 (λ − n + n ln(n / λ)) + Σ_Gaussian (θ − θ₀)² / σ² + Σ_Poisson 2 (θ − θ₀ + θ₀ ln(θ₀ / θ)) / σ².
+
+    An expected count λ stops at zero, since a bin without data would reward a negative one. μ has no upper
+    bound, and `lowest_strength` as its lower one, whatever the workspace says.
+
+    Args:
+        specification: A pyhf workspace. Its first measurement names the signal strength μ.
+
+    Attributes:
+        names: Each parameter's name, in pyhf's order.
+        poi: The position of μ.
+        widths: Each parameter's σ, which is infinite without a constraint.
+        lower, upper: Each one's bounds. It is `floating` if they differ.
+        channels: Each channel's slice of the bins.
+        observed: The workspace's data.
+        nominal: The parameters before any fit, with μ = 0.
+        signals: The samples that μ scales.
+        asimov: Whether the data are exactly the nominal background.
+        unit: The error of μ from counting alone, (Σ s² / (b + 1))^(−1/2).
+    """
 
     def __init__(self, specification: Mapping[str, Any]) -> None:
-        workspace = pyhf.Workspace(specification)
-        # As in Combine, rates stop at zero: a bin without data would reward a negative one.
-        self._model, self._batched = (workspace.model(batch_size=size, clip_bin_data=1e-6) for size in (None, _BATCH))
-        config = self._model.config
-        self._data, self._at = np.array(workspace.data(self._model)), config.poi_index
-        samples = (sample for channel in specification["channels"] for sample in channel["samples"])
-        scaled = (s["name"] for s in samples if any(each["name"] == config.poi_name for each in s["modifiers"]))
-        self.signals = tuple(dict.fromkeys(scaled))
-        self._start, self._units = np.array(config.suggested_init()), np.ones(config.npars)
-        background, both = (self._model.expected_actualdata(self._with(self._start, mu)) for mu in (0, 1))
-        self.asimov = bool(np.allclose(self._data[: len(background)], background, rtol=1e-9))
-        signal = both - background
-        self._units[self._at] = float(np.sum(signal**2 / (background + 1))) ** -0.5  # μ's error from counting alone
-        self._bounds = np.array(config.suggested_bounds(), np.float64)
-        self._bounds[self._at] = -0.9 * np.min(background[signal > 0] / signal[signal > 0]), np.inf
+        workspace, config = _parsed(specification)
+        self.templates = Templates(specification, config)
+        self.names: list[str] = config.par_names
+        self.poi: int = config.poi_index
+        self.channels: dict[str, slice] = {
+            channel["name"]: config.channel_slices[channel["name"]] for channel in specification["channels"]
+        }
+        self.nominal = np.array(config.suggested_init(), np.float64)
+        self.nominal[self.poi] = 0
+        centres, self.widths, self._poisson = _constraints(config)
+        self.observed = Data(np.concatenate([workspace.observations[name] for name in config.channels]) * 1.0, centres)
 
-    def fit(self) -> tuple[float, float]:
-        """The best μ, which may be negative, and its error."""
-        best = self._minimum(self._data, None)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            best.hesse()
-        return best.values[self._at], best.errors[self._at]
+        expectation = Expectation(self.templates, self.nominal)
+        background, signal = expectation.counts, expectation.jacobian()[:, self.poi]
+        _check(self.observed.counts, background, signal)
+        scaled = self.templates.row_of[(self.templates.thetas == self.poi).any(axis=0)]
+        self.signals = tuple(dict.fromkeys(self.templates.samples[row] for row in scaled))
+        self.asimov = bool(np.allclose(self.observed.counts, background, rtol=1e-9))
+        self.unit = float(np.sum(signal**2 / (np.abs(background) + 1))) ** -0.5
+        self._rounding = _ROUNDING * np.sqrt(background.clip(min=1e-6))
 
-    def limits(self, mu: float, error: float) -> tuple[float, tuple[float, ...]]:
-        """Upper limits at 95% CL around that fit: observed, and expected at −2σ to +2σ.
+        fixed = np.array(config.suggested_fixed(), bool)
+        self.lower, self.upper = np.where(fixed, self.nominal, np.transpose(config.suggested_bounds()))
+        self.lower[self.poi], self.upper[self.poi] = lowest_strength(background, signal, ignoring=0.01), np.inf
+        self.floating = self.lower < self.upper
 
-        They use CLs with the asymptotic formulae for q̃ (arXiv:1007.1727).
+    def fit(self, data: Data, fixed: Mapping[int, float] | None = None, *starts: Floats) -> Fit:
+        """Maximise the likelihood.
+
+        Args:
+            data: What to fit.
+            fixed: The values at which to hold parameters, by position.
+            starts: The points to start from, by default the nominal one. The best result counts.
+
+        Returns:
+            The best parameters and their deviance.
+
+        Raises:
+            InputError: If the fit converges from none of the starts.
         """
-        null = np.array(self._minimum(self._data, 0.0).values)
-        asimov = self._model.expected_data(null)
-        floors = self._minimum(self._data, max(mu, 0.0)).fval, self._cost(null, asimov)
+        lower, upper = self.lower.copy(), self.upper.copy()
+        for position, value in (fixed or {}).items():
+            lower[position] = upper[position] = value
+        cost, derivatives = partial(self.deviance, data=data), partial(self.derivatives, data=data)
+        minima = [minimise(cost, derivatives, start, lower, upper) for start in starts or (self.nominal,)]
+        if not any(minima):
+            raise InputError("The fit did not converge: the data are far from anything that the model can describe.")
+        return min((Fit(*each) for each in minima if each), key=lambda fit: fit.deviance)
 
-        def root_q(point: float, *, expected: bool) -> float:
-            if not expected and point <= mu:
-                return 0.0
-            rise = self._minimum(asimov if expected else self._data, point).fval - floors[expected]
-            return math.sqrt(max(rise, 1e-12))
+    def expected(self, parameters: Floats) -> Data:
+        """The Asimov data set of a point: the data whose best fit it is.
 
-        def log_cls(point: float, sigmas: int | None) -> float:
-            reach = root_q(point, expected=True)
-            if sigmas is not None:
-                return float(log_ndtr(sigmas - reach) - log_ndtr(sigmas))
-            seen = root_q(point, expected=False)
-            seen = seen if seen <= reach else (seen**2 + reach**2) / (2 * reach)
-            return float(log_ndtr(-seen) - log_ndtr(reach - seen))
+        Args:
+            parameters: The value of each parameter.
 
-        def limit(sigmas: int | None) -> float:
-            known = {0.0: 0.0}
+        Returns:
+            The expected counts, with each constraint centred on its parameter.
+        """
+        return Data(self._positive(Expectation(self.templates, parameters).counts)[0], parameters)
 
-            def margin(point: float) -> float:  # nearly linear in μ
-                if point not in known:
-                    known[point] = log_cls(point, sigmas)
-                return math.sqrt(max(0.0, -known[point])) - math.sqrt(-_LEVEL)
+    def toy(self, expected: Data, random: np.random.Generator) -> Data:
+        """Draw a pseudo-experiment.
 
-            high = 2.5 * error + (max(mu, 0.0) if sigmas is None else 0.6 * sigmas * error)
-            for _ in range(_MOST_DOUBLINGS):
-                if margin(high) > 0:
-                    return float(brentq(margin, 0.0, high, xtol=0.005 * error))
-                high *= 2
-            raise InputError("These data set no limit on the signal: its templates may be too uncertain.")
+        Args:
+            expected: Its mean.
+            random: The source of random numbers.
 
-        expected = tuple(map(limit, range(-2, 3)))
-        return expected[2] if self.asimov else limit(None), expected
+        Returns:
+            Poisson counts, and each constraint's centre drawn from that constraint.
+        """
+        widths = np.where(self.floating & np.isfinite(self.widths), self.widths, 0.0)
+        centres, counted = random.normal(expected.centres, widths), self._poisson & self.floating
+        centres[counted] = random.poisson(expected.centres[counted] / widths[counted] ** 2) * widths[counted] ** 2
+        return Data(random.poisson(expected.counts).astype(np.float64), centres)
 
-    def _with(self, parameters: Floats, mu: float) -> Floats:
-        return np.where(np.arange(len(parameters)) == self._at, mu, parameters)
+    def deviance(self, parameters: Floats, data: Data) -> float:
+        """D, which is −2 ln L up to a constant of the data.
 
-    def _cost(self, parameters: Floats, data: Floats) -> float:
-        return float(-2 * self._model.logpdf(parameters, data)[0])
+        Args:
+            parameters: The value of each parameter.
+            data: What is fitted.
 
-    def _gradient(self, parameters: Floats, data: Floats) -> Floats:
-        steps = np.diag(_STEP * self._units)
-        trials = np.clip(parameters + np.r_[steps, -steps], *self._bounds.T)
-        batches = np.resize(trials, (math.ceil(len(trials) / _BATCH), _BATCH, len(parameters)))
-        logs = np.concatenate([self._batched.logpdf(batch, data) for batch in batches])
-        up, down = logs[: len(trials)].reshape(2, -1)
-        slopes: Floats = -2 * (up - down) / np.diag(np.subtract(*np.split(trials, 2)))
-        return np.nan_to_num(slopes, posinf=0, neginf=0)
+        Returns:
+            D, which is zero for a perfect fit.
+        """
+        poisson = 2 * kl_div(data.centres, parameters)
+        constraints = np.where(self._poisson, poisson, (parameters - data.centres) ** 2) @ self.widths**-2
+        return float(2 * kl_div(data.counts, self.expected(parameters).counts).sum() + constraints)
 
-    def _minimum(self, data: Floats, mu: float | None) -> Any:
-        start = self._with(self._start, self._units[self._at] if mu is None else mu)
-        minuit = Minuit(lambda at: self._cost(at, data), start, grad=lambda at: self._gradient(at, data))
-        minuit.limits, minuit.errors = self._bounds, 0.1 * self._units
-        minuit.fixed = self._model.config.suggested_fixed()
-        minuit.fixed[self._at] = mu is not None
-        minuit.tol = 0.001 if mu is None else 0.1
-        for strategy in (0, 1, 2):  # ever more careful, and slower
-            minuit.strategy = strategy
-            with np.errstate(invalid="ignore", divide="ignore"):
-                if minuit.migrad(_MOST_CALLS, iterate=1).valid:
-                    return minuit
-        raise InputError("The fit did not converge. Nearly empty bins are the usual cause: use fewer.")
+    def derivatives(self, parameters: Floats, data: Data) -> tuple[Floats, Floats, Floats]:
+        """Differentiate D.
+
+        Args:
+            parameters: The value of each parameter.
+            data: What is fitted.
+
+        Returns:
+            The gradient, the Hessian, and a positive scale for the Hessian's diagonal.
+        """
+        expectation = Expectation(self.templates, parameters)
+        jacobian = expectation.jacobian()
+        counts, root = self._positive(expectation.counts)
+        first = 2 * (counts - data.counts) / root  # ∂D/∂λ, before λ is made positive
+        second = 2 * data.counts / root**2 * expectation.counts / root + 4 * self._rounding**2 / root**3
+        thetas, precisions = np.where(self._poisson, parameters, 1.0), self.widths**-2
+        gradient = first @ jacobian + 2 * precisions * (parameters - data.centres) / thetas
+        constraints = 2 * precisions * np.where(self._poisson, data.centres / thetas**2, 1.0)
+        hessian = (jacobian.T * second) @ jacobian + expectation.curvature(first) + np.diag(constraints)
+        scale = (np.abs(second) + 1 / (counts + 1)) @ jacobian**2 + constraints
+        return gradient, hessian, np.where(scale > 0, scale, 1.0)
+
+    def covariance(self, fit: Fit, data: Data, fixed: tuple[int, ...] = ()) -> Floats:
+        """V = 2 H⁻¹, from the Hessian H of D.
+
+        Args:
+            fit: A maximum.
+            data: What was fitted.
+            fixed: The positions of the parameters that the fit held.
+
+        Returns:
+            V, with zeros for a parameter that is fixed or on a bound.
+        """
+        _, hessian, scale = self.derivatives(fit.parameters, data)
+        inside = np.minimum(fit.parameters - self.lower, self.upper - fit.parameters) > 1e-3 / np.sqrt(scale)
+        inside[list(fixed)] = False
+        covariance, block = np.zeros_like(hessian), np.ix_(inside, inside)
+        covariance[block] = solve(hessian[block], 2 * np.eye(inside.sum()), scale[inside])
+        return covariance
+
+    def _positive(self, counts: Floats) -> tuple[Floats, Floats]:
+        """max(λ, 0) with a rounded corner, (λ + √(λ² + 4ε²)) / 2, and that root."""
+        root = np.hypot(counts, 2 * self._rounding)
+        return np.maximum(counts, 0) + 2 * self._rounding**2 / (root + np.abs(counts)), root
+
+
+def _parsed(specification: Mapping[str, Any]) -> tuple[Any, Any]:
+    """pyhf's workspace, and the configuration of its model."""
+    import pyhf
+
+    errors = [getattr(pyhf.exceptions, name) for name in pyhf.exceptions.__all__]
+    try:
+        workspace = pyhf.Workspace(specification)
+        config = workspace.model(measurement_name=workspace.measurement_names[0], validate=False).config
+    except (*errors, AttributeError, ValueError) as cause:
+        raise InputError(f"This is not a pyhf workspace: {str(cause).strip().splitlines()[0]}") from cause
+    if config.poi_name is None:
+        raise InputError("The workspace names no parameter of interest.")
+    if missing := [name for name in config.channels if name not in workspace.observations]:
+        raise InputError(f"The workspace has no data for the channel {missing[0]!r}.")
+    return workspace, config
+
+
+def _constraints(config: Any) -> tuple[Floats, Floats, Any]:
+    """Each parameter's θ₀ and σ, and whether its constraint is a Poisson's."""
+    centres, widths, poisson = np.zeros(config.npars), np.full(config.npars, np.inf), np.zeros(config.npars, bool)
+    for name in config.auxdata_order:
+        constraint, positions = config.param_set(name), config.par_slice(name)
+        centres[positions] = np.divide(constraint.auxdata, getattr(constraint, "factors", 1.0))
+        widths[positions], poisson[positions] = constraint.width(), constraint.pdf_type == "poisson"
+    return centres, widths, poisson
+
+
+def _check(counts: Floats, background: Floats, signal: Floats) -> None:
+    if counts.shape != background.shape:
+        raise InputError(f"The workspace has {len(background)} bins, and data for {len(counts)}.")
+    if not np.isfinite([counts, background, signal]).all():
+        raise InputError("The workspace holds a number that is not finite, or a `normsys` that is not positive.")
+    if (counts < 0).any():
+        raise InputError("The data have a negative count, which no Poisson distribution gives.")
+    if not (signal > 0).any():
+        raise InputError("The signal has no events in any bin.")

@@ -1,22 +1,29 @@
 """The model as a pyhf workspace."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from coffea_abcdnn.fit.model import PREDICTION, FitChannel, Process
+from coffea_abcdnn.fit.strength import POI, with_strength_range
 
-__all__ = ["POI", "workspace"]
+__all__ = ["workspace"]
 
-POI = "mu"
 _REACH = 7  # standard deviations that a bin's own parameter may move, as in Combine
 
 
 def workspace(model: Sequence[FitChannel]) -> dict[str, Any]:
-    parameters = [_signal_strength(model), *(each for channel in model for each in _bin_bounds(channel))]
-    return {
+    """Write the model in the terms of HistFactory.
+
+    Args:
+        model: The channels of one signal hypothesis.
+
+    Returns:
+        The contents of workspace.json.
+    """
+    parameters = [each for channel in model for each in _bin_bounds(channel)]
+    specification = {
         "channels": [
             {"name": channel.name, "samples": [_sample(channel, process) for process in channel.processes]}
             for channel in model
@@ -25,6 +32,7 @@ def workspace(model: Sequence[FitChannel]) -> dict[str, Any]:
         "measurements": [{"name": "measurement", "config": {"poi": POI, "parameters": parameters}}],
         "version": "1.0.0",
     }
+    return with_strength_range(specification)
 
 
 def _bin_parameter(channel: FitChannel, process: Process) -> str:
@@ -64,17 +72,3 @@ def _bin_bounds(channel: FitChannel) -> Iterator[dict[str, Any]]:
             "name": _bin_parameter(channel, prediction),
             "bounds": [[1e-10, max(10.0, top)] for top in highest.tolist()],
         }
-
-
-def _signal_strength(model: Sequence[FitChannel]) -> dict[str, Any]:
-    """A range that holds the limit however the signal is normalised: counting events alone would give less."""
-    signal = doubt = 0.0
-    for channel in model:
-        backgrounds = [process for process in channel.processes if not process.is_signal]
-        expected = sum(process.values.sum() for process in backgrounds)
-        signal += sum(process.values.sum() for process in channel.processes if process.is_signal)
-        doubt += math.sqrt(1 + expected + sum(process.variances.sum() for process in backgrounds))
-        doubt += abs(channel.data.sum() - expected)
-        for process in backgrounds:
-            doubt += process.values.sum() * math.hypot(*(math.log(v.rate.up) for v in process.variations.values()))
-    return {"name": POI, "bounds": [[0.0, max(10.0, 10 * float(doubt / signal))]], "inits": [1.0]}

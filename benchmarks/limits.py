@@ -1,0 +1,103 @@
+"""CPU time of our likelihood against pyhf and cabinetry, with their answers side by side.
+
+    python benchmarks/limits.py [--signals 20] [--compared 1] [--ranked 3]
+
+The search has 4 channels of 15 bins and 35 systematics, and its data hold a small excess. We fit every signal,
+from the files. pyhf's `upper_limit` takes `compared` of them and cabinetry's `ranking` takes `ranked` parameters,
+and their times are scaled up to the whole. Both use their default backend, numpy.
+"""
+
+import argparse
+import json
+import logging
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import cabinetry
+import numpy as np
+import pyhf
+from search_workspaces import search
+from threadpoolctl import threadpool_limits
+
+from coffea_abcdnn.fit import asymptotics, diagnostics, limits
+from coffea_abcdnn.fit.likelihood import Likelihood
+
+
+def timed(function):
+    start = time.process_time()
+    return function(), time.process_time() - start
+
+
+def row(task, ours, theirs, agreement):
+    print(f"{task:34} {ours:8.2f} s {theirs:9.1f} s {theirs / ours:8.0f}×  {agreement}", flush=True)
+
+
+def compare_limits(workspaces, compared):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, specification in workspaces.items():
+            (path := Path(folder, "signals", name)).mkdir(parents=True)
+            (path / "workspace.json").write_text(json.dumps(specification))
+        ours, seconds = timed(lambda: limits(folder))
+    times, ratios = [], []
+    for name in np.array_split(list(workspaces), compared):
+        name = name[len(name) // 2]
+        model, data = cabinetry.model_utils.model_and_data(workspaces[name])
+        (observed, expected), spent = timed(lambda: pyhf.infer.intervals.upper_limits.upper_limit(data, model))  # noqa: B023
+        times.append(spent)
+        ratios.append(np.divide([ours[name].limit, *ours[name].expected_limits], [observed, *expected]))
+    agreement = f"six limits within {np.abs(np.subtract(ratios, 1)).max():.2%}"
+    row(f"{len(workspaces)} signals' limits (pyhf)", seconds, np.mean(times) * len(workspaces), agreement)
+
+
+def compare_statistics(specification, ranked):
+    likelihood, (model, data) = Likelihood(specification), cabinetry.model_utils.model_and_data(specification)
+
+    def fit():
+        profile = asymptotics.Profile(likelihood, likelihood.observed)
+        likelihood.covariance(profile.best, profile.data)
+        return profile, asymptotics.error(profile)
+
+    ((profile, error), seconds), (theirs, spent) = timed(fit), timed(lambda: cabinetry.fit.fit(model, data))
+    mu, their_error = theirs.bestfit[likelihood.poi], theirs.uncertainty[likelihood.poi]
+    row("fit (cabinetry)", seconds, spent, f"μ = {profile.mu:.3f} ± {error:.3f} and {mu:.3f} ± {their_error:.3f}")
+
+    def significance():
+        fresh = asymptotics.Profile(likelihood, likelihood.observed)
+        return asymptotics.significance(fresh), asymptotics.expected_significance(fresh)
+
+    ((z, _), seconds), (their_z, spent) = timed(significance), timed(lambda: cabinetry.fit.significance(model, data))
+    row("significance (cabinetry)", seconds, spent, f"Z = {z:.3f} and {their_z.observed_significance:.3f}")
+
+    impacts, seconds = timed(lambda: diagnostics.impacts(profile))
+    fixed, shifts, spent = model.config.suggested_fixed(), [], 0.0
+    for name in list(impacts)[:ranked]:  # `ranking` takes no list of parameters, so these are its post-fit fits
+        at = theirs.labels.index(name)
+        for sign, impact in ((-1, impacts[name].down), (1, impacts[name].up)):
+            start = model.config.suggested_init()
+            start[at] = theirs.bestfit[at] + sign * theirs.uncertainty[at]
+            settings = {"init_pars": start, "fix_pars": [each or index == at for index, each in enumerate(fixed)]}
+            moved, one = timed(lambda: cabinetry.fit.fit(model, data, **settings))  # noqa: B023
+            shifts.append(abs(moved.bestfit[likelihood.poi] - mu - impact) / error)
+            spent += one * len(impacts) / ranked
+    row(f"{len(impacts)} impacts (cabinetry)", seconds, spent, f"within {max(shifts):.3f}σ")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--signals", type=int, default=20)
+    parser.add_argument("--compared", type=int, default=1)
+    parser.add_argument("--ranked", type=int, default=3)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", module="pyhf")
+    workspaces = {f"x{mass:.0f}": search(mass, excess=1) for mass in np.linspace(600, 1550, arguments.signals)}
+    print(f"{'':34} {'ours':>10} {'theirs':>11} {'ratio':>9}")
+    with threadpool_limits(1):
+        compare_statistics(search(900, excess=1), arguments.ranked)
+        compare_limits(workspaces, arguments.compared)
+
+
+if __name__ == "__main__":
+    main()
