@@ -16,10 +16,9 @@ import torch
 from torch import nn
 
 from coffea_abcdnn import Model, Regions, extract
-from coffea_abcdnn.flow.morph import Training
-from coffea_abcdnn.methods.abcd.levels import Levels
-from coffea_abcdnn.methods.abcd.target import Target
-from coffea_abcdnn.methods.abcdnn.stages import Stages
+from coffea_abcdnn.flow.fit import FitOptions
+from coffea_abcdnn.methods.abcdnn.chain import fit_chain
+from coffea_abcdnn.methods.abcdnn.inputs import Inputs
 
 
 def recipe_seconds(features=4, conditions=5, steps=300):
@@ -58,9 +57,8 @@ def member_seconds():
     settings = cases.config("ttjj")
     samples, regions, features = extract(settings), Regions.grid(settings["regions"]), settings["features"]
     start = time.process_time()
-    data = Target.of(samples, regions, features).events
-    training = Training(1, "both", [(None, None)] * len(features), (0, 0), "cpu")
-    Stages.fit(data, None, Levels.choose(regions, data), features, "data", training)
+    options = FitOptions(1, [(None, None)] * len(features), (0, 0), device="cpu")
+    fit_chain(Inputs.of(samples, regions, features, simulated=False), "data", options)
     return time.process_time() - start
 
 

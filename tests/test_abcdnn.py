@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 from flow_toys import GRID, cells_of, counts, deciles, jets, merged, shape_error, truth_of, weighted
-from shapes import rates_of, shapes_of, shifts_of
+from shapes import shapes_of
 
-from coffea_abcdnn.core.columns import length, scaled, take, weights
+from coffea_abcdnn.core.columns import length, take, weights
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.flow import constants
 from coffea_abcdnn.methods.abcdnn import estimate as abcdnn
 from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
 
@@ -20,9 +21,9 @@ XY = ["x", "y", lambda table: table["x"] / table["y"]]
 
 @pytest.fixture
 def predict(monkeypatch):
-    """The signal region alone: most tests have no use for the rehearsal."""
+    """The signal region alone: most tests have no use for the closure test."""
     monkeypatch.setattr(abcdnn, "held_out", lambda regions: None)
-    monkeypatch.setattr(abcdnn, "_ROWS", 200_000)
+    monkeypatch.setattr(constants, "PREDICTED_ROWS", 200_000)
 
     def run(samples, regions=GRID, features=("x", "y"), region="signal", **options):
         samples = samples if isinstance(samples, Samples) else Samples(samples)
@@ -31,8 +32,8 @@ def predict(monkeypatch):
     return run
 
 
-def check(prediction, make, observables, regions=GRID, region="signal", size=SIZE, limit=0.06):
-    """The shape is near the truth and within its own errors, and so is the yield."""
+def check(prediction, make, observables, regions=GRID, region="signal", size=SIZE, limit=0.04, least_pull=0.6):
+    """The shape is near the truth, its errors are of the size of its misses, and the yield is within its own."""
     truth = truth_of(make, regions, region)
     error = shape_error(prediction.events(), truth, observables)
     pulls = []
@@ -45,7 +46,7 @@ def check(prediction, make, observables, regions=GRID, region="signal", size=SIZ
         pulls.extend((template.values - true.values) / np.hypot(template.errors(rates=False), true.errors()))
     expected = length(truth) * size / 600_000
     assert error < limit
-    assert 0.25 < np.sqrt(np.mean(np.square(pulls))) < 2
+    assert least_pull < np.sqrt(np.mean(np.square(pulls))) < 1.3
     assert prediction.total.value == pytest.approx(expected, abs=3 * prediction.total.error + 0.01 * expected)
 
 
@@ -53,7 +54,7 @@ def check(prediction, make, observables, regions=GRID, region="signal", size=SIZ
 def test_each_transform_predicts_the_corner(predict, transform):
     data = jets(np.random.default_rng(0), SIZE)
     assert shape_error(cells_of(data, GRID, GRID.control), truth_of(jets, GRID), XY) > 0.5
-    check(predict(data, transform=transform), jets, XY, limit=0.08 if transform == "reweight" else 0.06)
+    check(predict(data, transform=transform), jets, XY)
 
 
 def test_reweighted_events_are_the_source_events_themselves(predict):
@@ -107,7 +108,7 @@ def test_two_signal_regions_and_a_region_left_out(predict):
     data = jets(np.random.default_rng(5), SIZE)
     data["x"][np.isin(regions.cells(data), regions.excluded)] *= 3
     for name in signal:
-        check(predict(data, regions, region=name), jets, XY, regions, name, limit=0.07)
+        check(predict(data, regions, region=name), jets, XY, regions, name, limit=0.055)
 
 
 def test_fifteen_features(predict):
@@ -118,7 +119,7 @@ def test_fifteen_features(predict):
 
     regions, names = Regions.grid({"nj": [4, 6], "nb": [1, 2]}), [f"f{i}" for i in range(15)]
     prediction = predict(make(np.random.default_rng(6), 20_000), regions, names)
-    check(prediction, make, [*names, lambda table: table["f3"] / table["f4"]], regions, size=20_000, limit=0.08)
+    check(prediction, make, [*names, lambda table: table["f3"] / table["f4"]], regions, size=20_000)
 
 
 def minor_background(generator, size):
@@ -131,24 +132,16 @@ def test_a_background_of_a_fifth_is_subtracted(predict):
     data = merged(jets(generator, SIZE), minor_background(generator, SIZE // 4))
     known = weighted(minor_background(generator, SIZE), 0.25)
     prediction = predict(Samples(data, backgrounds={"top": Background(known, 0.1)}))
-    check(prediction, jets, XY, limit=0.07)
+    check(prediction, jets, XY)
     events = prediction.events()
     np.testing.assert_array_equal(events["subtracted"], events["weight"] < 0)
     assert shape_error(predict(data).events(), truth_of(jets, GRID), XY) > 0.12
-
-    # The named variation is what a wrong normalisation really does.
-    less = predict(Samples(data, backgrounds={"top": Background(scaled(known, 0.8))}), seed=1)
-    binning = deciles("x", truth_of(jets, GRID))
-    template = prediction.template(binning)
-    assert rates_of(template)["norm_top"] == pytest.approx(-0.025, abs=0.004)
-    actual = (template.values - less.template(binning).values) / 2
-    assert np.linalg.norm(shifts_of(template)["norm_top"] - actual) < 0.5 * np.linalg.norm(actual)
 
 
 def test_signed_weights(predict):
     generator = np.random.default_rng(8)
     extra = [jets(generator, SIZE // 8, tag_shift=-1) for _ in range(2)]
-    check(predict(merged(jets(generator, SIZE), extra[0], weighted(extra[1], -1))), jets, XY, limit=0.07)
+    check(predict(merged(jets(generator, SIZE), extra[0], weighted(extra[1], -1))), jets, XY)
 
 
 def simulated(generator, size, scale=1.12):
@@ -162,7 +155,8 @@ def test_simulation_is_carried_over_to_data(predict, source, normalisation):
     generator = np.random.default_rng(9)
     samples = Samples(jets(generator, SIZE), simulated(generator, SIZE))
     assert shape_error(cells_of(samples.simulation, GRID, GRID.signal["signal"]), truth_of(jets, GRID), XY) > 0.2
-    check(predict(samples, source=source, normalisation=normalisation), jets, XY, limit=0.07)
+    # The distance to a prediction from the data alone is in the band, although this simulation is right.
+    check(predict(samples, source=source, normalisation=normalisation), jets, XY, limit=0.06, least_pull=0.4)
 
 
 def test_simulation_brings_what_only_the_signal_region_has(predict):
@@ -171,21 +165,13 @@ def test_simulation_brings_what_only_the_signal_region_has(predict):
 
     generator = np.random.default_rng(10)
     data, simulation = jets(generator, SIZE), with_corner(simulated(generator, SIZE))
-    shifted = {
-        "jesUp": simulation | {"x": simulation["x"] * 1.03},
-        "jesDown": simulation | {"x": simulation["x"] / 1.03},
-    }
-    prediction = predict(Samples(data, simulation, shifted=shifted), source="simulation")
+    prediction = predict(Samples(data, simulation), source="simulation")
     truth = truth_of(lambda *given: with_corner(jets(*given)), GRID)
     assert shape_error(prediction.events(), truth, XY) < 0.1 < 0.3 < shape_error(truth_of(jets, GRID), truth, XY)
     by_y, trend = deciles("y", truth), truth_of(jets, GRID)
     untested = by_y.fill(trend).values / length(trend) - by_y.fill(truth).values / length(truth)
     doubt = shapes_of(prediction.template(by_y))["extrapolation"] / prediction.total.value
     assert doubt.cumsum() == pytest.approx(untested.cumsum(), abs=0.04)
-    binning = deciles("x", truth)
-    expected = (binning.fill(truth | {"x": truth["x"] * 1.03}).values - binning.fill(truth).values) / length(truth)
-    shift = shapes_of(prediction.template(binning))["jes"] / prediction.total.value
-    assert shift.cumsum() == pytest.approx(expected.cumsum(), abs=0.012)
 
 
 def awkward_features(generator, size):
@@ -212,7 +198,7 @@ def test_cuts_orderings_integers_and_spikes_come_out_as_such(predict):
     assert np.average(events["top"] == -1, weights=weights(events)) == pytest.approx(
         np.mean(truth["top"] == -1), abs=0.02
     )
-    check(prediction, awkward_features, names, limit=0.07)
+    check(prediction, awkward_features, names)
 
 
 def test_a_narrow_peak_stays_narrow_and_in_place(predict):
@@ -241,7 +227,7 @@ def test_members_train_alike_as_a_batch_and_as_tasks(predict):
     np.testing.assert_allclose(batch["x"], tasks["x"], rtol=2e-3)
 
 
-def test_the_rehearsal_never_sees_its_own_region():
+def test_the_closure_test_never_sees_its_own_region():
     data = jets(np.random.default_rng(15), 8000)
     spoilt = data | {"x": data["x"] * np.where(GRID.cells(data) == 3, 1.5, 1)}
     done = []

@@ -1,1 +1,15 @@
-"""The neural autoregressive flow and its trainer. They need only numpy and torch."""
+"""The neural autoregressive flow of ABCDnn (arXiv:2008.03636) and its training. They need only numpy and torch.
+
+An event x in cell c₀ of the grid of control variables is sent to cell c in five steps:
+
+    preprocessor, coordinate   t = g(x)                     unbounded coordinates
+    standardisation            z = (t − m_c₀) A_c₀          zero mean and unit covariance
+    design                     θ_c = Σₐ D_ca βₐ             the network's parameters in cell c
+    network                    y = T(z; θ_c), w(z; θ_c)     the flow (Eqs. 6 and 7), and an event weight
+    residual_weights           w ← w · r_c(y)               structure too narrow for the flow
+
+`ensemble` runs these steps, and `fit` trains an ensemble. Training (`train`) finds the coefficients β: it minimises
+the loss of `mmd` with the penalty of `prior`, by the steps of `gauss_newton`, on the hardware that `schedule` picks.
+`response` finds what a small change of the training events would do to β.
+`constants` has the tuned numbers, and docs/method_note.md the whole method.
+"""

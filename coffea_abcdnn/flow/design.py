@@ -1,7 +1,8 @@
-"""How the flow's parameters depend on the controls: a sum of terms.
+"""How the flow's parameters depend on the control variables: θ_c = Σₐ D_ca βₐ, for the design matrix D.
 
-One-hot regions would leave the signal region's answer to the random seed. Here each control adds a
-straight line and a cubic spline about it, and each pair of controls a product that is shrunk to zero.
+The paper gives the network a one-hot code of the cell, which leaves its answer in the signal region to the random
+seed. Here the terms a are a constant, a straight line and a cubic spline for each control, and for each pair of
+controls the product of their lines, which the prior shrinks toward zero.
 """
 
 import itertools
@@ -11,68 +12,95 @@ from dataclasses import dataclass
 import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.flow import constants
 
 __all__ = ["Design"]
 
-_MOST_BENDS = 4
-_BEND, _INTERACTION, _DEPARTURE = 0.3, 0.05, 0.02  # prior sizes, against a control's own slope
+_MOST_SPLINE_TERMS = 4
+_REGRESSION_WIDTH = 0.05  # the prior width of a slope in `regress`, as a share of the values' own spread
 
 
 @dataclass(frozen=True)
 class Design:
-    """`rows` is (cells, terms). Terms of one `family` share their prior, whose first guess is in `sizes`.
+    """The design matrix, and the prior widths of its terms.
 
-    The prior of a family in `ties` is a fraction of the weaker of two others: two controls can
-    interact only as much as each of them matters.
+    Attributes:
+        matrix: D, as (cells, terms). Term 0 is the constant.
+        families: Each term's family. The terms of one family, such as a control's spline, share a prior width.
+        widths: The first guess of each family's width, relative to the constant's.
+        interactions: For a family that is the product of two lines, the families of those lines.
     """
 
-    rows: Floats
+    matrix: Floats
     families: Array
-    sizes: Floats
-    ties: dict[int, tuple[int, int]]
+    widths: Floats
+    interactions: dict[int, tuple[int, int]]
 
     @classmethod
-    def build(cls, steps: Sequence[Floats], counts: Floats, *, slopes: float = 1, free: Sequence[int] = ()) -> "Design":
-        """`steps` has each control's positions, and `counts` the events in each cell of their grid.
+    def build(
+        cls, positions: Sequence[Floats], counts: Floats, *, slopes: float = 1, signal_cells: Sequence[int] = ()
+    ) -> "Design":
+        """The terms for a grid.
 
-        `slopes` scales every term but the constant. Cells in `free` are observed in simulation, and
-        get a term of their own, as their departure from the trend is what simulation can tell.
+        Args:
+            positions: For each control, its value in each of its bins, in units of a typical bin's width.
+            counts: The effective events in each cell, in row-major order.
+            slopes: A factor on the widths of the lines, splines and products.
+            signal_cells: Cells that get one more term, for their departure from the trend. Only simulation can fit it.
         """
-        shape = tuple(map(len, steps))
-        cells = np.indices(shape).reshape(len(shape), -1)
-        blocks, sizes, lines = [np.ones((len(counts), 1))], [1.0], {}
-        for axis, positions in enumerate(steps):
-            line, bends = _spline(positions, np.bincount(cells[axis], counts) + 1e-6 * counts.sum())
-            if len(positions) > 1:
-                lines[len(blocks)] = line[cells[axis], None]
+        shape = tuple(map(len, positions))
+        bins = np.indices(shape).reshape(len(shape), -1)
+        blocks, widths, lines = [np.ones((len(counts), 1))], [1.0], {}
+        for axis, values in enumerate(positions):
+            line, spline = _line_and_spline(values, np.bincount(bins[axis], counts) + 1e-6 * counts.sum())
+            if len(values) > 1:
+                lines[len(blocks)] = line[bins[axis], None]
                 blocks.append(lines[len(blocks)])
-                sizes.append(slopes)
-            if bends.size:
-                blocks.append(bends[cells[axis]])
-                sizes.append(slopes * _BEND)
-        ties = {}
+                widths.append(slopes)
+            if spline.size:
+                blocks.append(spline[bins[axis]])
+                widths.append(slopes * constants.SPLINE_WIDTH)
+        interactions = {}
         for first, second in itertools.combinations(lines, 2):
-            ties[len(blocks)] = (first, second)
+            interactions[len(blocks)] = (first, second)
             blocks.append(lines[first] * lines[second])
-            sizes.append(slopes * _INTERACTION)
-        if free:
-            blocks.append(np.isin(np.arange(len(counts)), free)[:, None].astype(float))
-            sizes.append(_DEPARTURE)
+            widths.append(slopes * constants.INTERACTION_WIDTH)
+        if signal_cells:
+            blocks.append(np.isin(np.arange(len(counts)), signal_cells)[:, None].astype(float))
+            widths.append(constants.SIGNAL_REGION_WIDTH)
         families = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
-        return cls(np.hstack(blocks), families, np.array(sizes), ties)
+        return cls(np.hstack(blocks), families, np.array(widths), interactions)
+
+    @property
+    def term_widths(self) -> Floats:
+        """The relative prior width σₐ of each term."""
+        return self.widths[self.families]
 
     def regress(self, cells: Array, counts: Floats, values: Floats) -> Floats:
-        """(terms, n) coefficients for (cells, n) values, each known to about 1/√count of its scale."""
-        rows = self.rows[cells]
-        penalty = np.diag((0.05 * self.sizes[self.families]) ** -2.0)
+        """Ridge regression: the β that minimises Σ_c n_c (v_c − D_c β)² + Σ_{a>0} (βₐ / 0.05 σₐ)².
+
+        Args:
+            cells: The cells c whose values are known.
+            counts: Their numbers of events n_c.
+            values: (..., cells, n) values v_c.
+
+        Returns:
+            β, as (..., terms, n).
+        """
+        rows = self.matrix[cells]
+        penalty = np.diag((_REGRESSION_WIDTH * self.term_widths) ** -2.0)
         penalty[0, 0] = 0
         return np.asarray(np.linalg.solve(rows.T * counts @ rows + penalty, rows.T * counts @ values), np.float64)
 
 
-def _spline(positions: Floats, counts: Floats) -> tuple[Floats, Floats]:
-    """A line through the weighted mean, and the largest bends of a random cubic spline about the best line."""
+def _line_and_spline(positions: Floats, counts: Floats) -> tuple[Floats, Floats]:
+    """One control's line, which is zero at its mean, and (bins, terms) spline terms.
+
+    A cubic spline is a Gaussian process with the kernel |u − u'|³/12. The terms are the leading eigenvectors of that
+    kernel, after the best straight line is projected out, each scaled by the root of its eigenvalue.
+    """
     line = positions - np.average(positions, weights=counts)
     straight = np.c_[np.ones(len(line)), line]
-    residual = np.eye(len(line)) - straight @ np.linalg.pinv(straight.T * counts @ straight) @ (straight.T * counts)
-    variances, bends = np.linalg.eigh(residual @ (abs(line[:, None] - line) ** 3 / 12) @ residual.T)
-    return line, (bends * np.sqrt(variances.clip(min=0)))[:, 2:][:, -_MOST_BENDS:]
+    projection = np.eye(len(line)) - straight @ np.linalg.pinv(straight.T * counts @ straight) @ (straight.T * counts)
+    variances, vectors = np.linalg.eigh(projection @ (abs(line[:, None] - line) ** 3 / 12) @ projection.T)
+    return line, (vectors * np.sqrt(variances.clip(min=0)))[:, 2:][:, -_MOST_SPLINE_TERMS:]

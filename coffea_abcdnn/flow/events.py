@@ -11,22 +11,32 @@ __all__ = ["Events"]
 
 @dataclass(frozen=True)
 class Events:
-    """`points` is (events, features). Weights may be negative. In random order, any run is a fair sample."""
+    """Weighted events on the grid of control variables. They are kept in random order, so any run is a fair sample.
+
+    Attributes:
+        points: (events, features).
+        weights: They may be negative.
+        cells: Each event's cell of the grid.
+    """
 
     points: Array
     weights: Array
     cells: Array
 
     def rows(self, rows: Array | slice) -> "Events":
+        """The events at these positions."""
         return Events(self.points[rows], self.weights[rows], self.cells[rows])
 
     def of_cell(self, cell: int) -> "Events":
+        """The events in one cell."""
         return self.rows(np.flatnonzero(self.cells == cell))
 
     def filled_cells(self) -> Array:
+        """The cells that hold any event."""
         return np.flatnonzero(np.bincount(self.cells))
 
     @staticmethod
     def joined(*parts: "Events") -> "Events":
+        """The parts, one after another."""
         fields = zip(*((part.points, part.weights, part.cells) for part in parts), strict=True)
         return Events(*map(np.concatenate, fields))

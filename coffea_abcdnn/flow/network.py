@@ -1,11 +1,14 @@
-"""A neural autoregressive flow with deep sigmoidal units (arXiv:1804.00779), and an event weight.
+"""A neural autoregressive flow with deep sigmoidal units (Eqs. 6 and 7 of the paper), and an event weight.
 
-    yᵢ = sᵢ + exp(rᵢ) · logit( mean_k σ(a (uᵢ − c_k) + bᵢₖ) ),      ln w = h(z) · v
+    yᵢ = sᵢ + exp(rᵢ) · logit( (1/K) Σₖ σ(a uᵢ − a cₖ + bᵢₖ) ),        ln w = v · h(z)
 
-s, r and b come from a conditioner that sees z₁ … zᵢ₋₁, so yᵢ rises with zᵢ whatever the parameters
-are. uᵢ is zᵢ through the inverse of the units at b = 0, which makes zero parameters the identity.
-Hidden layers are random and fixed. The trained layer is linear, which suits Gauss-Newton steps.
-Every tensor's first axis runs over the members of an ensemble.
+The shift sᵢ, the log scale rᵢ and the amplitudes pᵢⱼ of the biases bᵢₖ = A Σⱼ pᵢⱼ Tⱼ(cₖ / reach), with the Chebyshev
+polynomials T₂, T₃, …, are the "modes" of feature i. Each is a linear function of the conditioner's inputs, which depend
+on z₁ … zᵢ₋₁ alone, so yᵢ rises with zᵢ whatever the parameters are. uᵢ is zᵢ sent through the inverse of the sigmoids
+at b = 0, which makes zero parameters the identity.
+
+The conditioner's hidden layer and the basis h are random and fixed. The parameters θ are the coefficients of the modes
+and v. Every tensor's first axis runs over the members of an ensemble.
 """
 
 import functools
@@ -18,160 +21,187 @@ import torch
 from torch import Tensor
 
 from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.flow import constants
+from coffea_abcdnn.flow.constants import Architecture
 
-__all__ = ["Inputs", "Layers", "Layout", "Network", "layout"]
-
-_UNITS, _STEEPNESS, _REACH = 8, 1.6, 3.0
-_FAR, _STEPS = 50, 100  # the reach of the table that inverts the units, and its entries for each unit of z
-_MODES = 5  # the shift, the log scale, and three smooth patterns of the units' biases
-# Prior widths, in units of the features' spread: rougher parameters are expected to be smaller.
-_MORPH_WIDTHS = (0.3, 0.07, 0.03, 0.015, 0.008, 0.005)
-_WEIGHT_WIDTHS = (0.03, 0.009, 0.0015)
+__all__ = ["HiddenLayers", "Inputs", "Layout", "Network", "random_directions"]
 
 
 class Layout(NamedTuple):
     """What each parameter does. The flow's come first, and then the weight's.
 
-    A flow parameter links conditioner input `source` to `mode` of `feature`. Parameters of one
-    `kind` are equally smooth, and `width` is their prior standard deviation.
+    Attributes:
+        feature: For each flow parameter, the feature that it moves.
+        mode: The mode that it adds to: 0 is the shift, 1 the log scale, and the rest are the bias patterns.
+        condition: The conditioner's input that it multiplies: 0 is the constant, then the features, then hidden units.
+        depth: 0, 1 or 2, for those three kinds of input.
+        band: For each weight parameter, 0 if its basis function is linear, 1 if a slow cosine and 2 if a fast one.
     """
 
     feature: Array
     mode: Array
-    source: Array
-    kind: Array
-    width: Array
+    condition: Array
+    depth: Array
+    band: Array
 
-
-def _last_seen(features: int) -> Array:
-    """For each hidden unit of the conditioner, the last feature that it depends on."""
-    return np.repeat(np.arange(features - 1), int(np.clip(18 // max(1, features - 1), 2, 8)))
-
-
-@functools.cache
-def layout(features: int, waves: int) -> Layout:
-    last_seen = _last_seen(features)
-    sees = np.r_[-1, np.arange(features), last_seen]
-    depth = np.r_[0, np.ones(features, int), np.full(len(last_seen), 2)]
-    # With many features, the deeper inputs reach only the first modes: that keeps the count quadratic and small.
-    modes = np.array([_MODES, _MODES, 2] if features <= 6 else [_MODES, 2, 1])[depth]
-    allowed = (sees < np.arange(features)[:, None, None]) & (np.arange(_MODES)[:, None] < modes)
-    feature, mode, source = np.nonzero(allowed)
-    roughness, ripple = mode + depth[source], np.repeat([0, 1, 2], [features, waves // 2, waves // 2])
-    width = np.r_[np.take(_MORPH_WIDTHS, roughness), np.take(_WEIGHT_WIDTHS, ripple)]
-    return Layout(feature, mode, source, np.r_[roughness.clip(max=2), 3 + ripple], width)
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return len(self.feature) + len(self.band)
 
 
 def random_directions(generator: np.random.Generator, features: int, count: int) -> Array:
-    """(features, count) unit vectors. With many features each involves only a few, as real structure does."""
-    chosen = generator.random((features, count)).argsort(axis=0) < (
-        features if features <= 6 else generator.integers(1, 4, count)
-    )
-    directions = generator.normal(size=(features, count)) * chosen
+    """(features, count) random unit vectors. With many features each involves one to three, as real structure does."""
+    ranks = generator.random((features, count)).argsort(axis=0)
+    involved = features if features <= constants.ARCHITECTURE.few_features else generator.integers(1, 4, count)
+    directions = generator.normal(size=(features, count)) * (ranks < involved)
     return np.asarray(directions / np.linalg.norm(directions, axis=0))
 
 
 @dataclass(frozen=True)
-class Layers:
-    """One member's hidden layers, as (features + 1, units) with the biases last."""
+class HiddenLayers:
+    """One member's random layers, each as (features + 1, units) with the biases in the last row.
+
+    Attributes:
+        conditioner: The conditioner's hidden units. Equally many end at each feature but the last.
+        weight_basis: The frequencies and phases of the cosines in h. The first half are the slow ones.
+    """
 
     conditioner: Array
-    waves: Array
+    weight_basis: Array
 
     @classmethod
-    def draw(cls, features: int, generator: np.random.Generator, *, moves: bool) -> "Layers":
-        """A weight that has no flow to share the work gets more units."""
-        last_seen, count = _last_seen(features), 48 if moves else 160
+    def draw(cls, features: int, generator: np.random.Generator, *, moves: bool) -> "HiddenLayers":
+        """Random layers for a flow that `moves` events, or for one that only weights them."""
+        each = int(np.clip(constants.HIDDEN_UNITS // max(1, features - 1), 2, 8))
+        last_seen = np.repeat(np.arange(features - 1), each)
+        count = constants.WEIGHT_FEATURES if moves else constants.WEIGHT_FEATURES_ALONE
         hidden = random_directions(generator, features, len(last_seen)) * (np.arange(features)[:, None] < last_seen)
         hidden[last_seen, np.arange(len(last_seen))] = 0.5
+        # With these sizes each unit bends within the bulk of a standard normal input.
         hidden *= 0.9 / np.linalg.norm(hidden, axis=0)
-        waves = random_directions(generator, features, count) * np.repeat([0.5, 1.1], count // 2)
+        cosines = random_directions(generator, features, count) * np.repeat(constants.WEIGHT_FREQUENCIES, count // 2)
         biases, phases = generator.uniform(-1.2, 1.2, len(last_seen)), generator.uniform(0, 2 * np.pi, count)
-        return cls(np.vstack([hidden, biases]).astype(np.float32), np.vstack([waves, phases]).astype(np.float32))
+        return cls(np.vstack([hidden, biases]).astype(np.float32), np.vstack([cosines, phases]).astype(np.float32))
 
 
 class Inputs(NamedTuple):
-    """All that depends on the source events alone, as (members, n, events): events run fastest, for SIMD."""
+    """All that depends on the source events and not on θ, as (members, n, events): events run fastest, for SIMD.
 
-    units: Tensor
+    Attributes:
+        arguments: a uᵢ.
+        conditions: The conditioner's inputs: 1, the soft-clamped features, and the hidden units.
+        weight_basis: h: the soft-clamped features, and random cosines of them.
+    """
+
+    arguments: Tensor
     conditions: Tensor
-    waves: Tensor
+    weight_basis: Tensor
 
     def rows(self, rows: slice | Tensor) -> "Inputs":
+        """The inputs of some events."""
         return Inputs(*(each[..., rows] for each in self))
 
 
 class Network:
-    def __init__(self, layers: Sequence[Layers], device: torch.device) -> None:
-        def tensor(values: Array | list[Array]) -> Tensor:
-            return torch.as_tensor(np.asarray(values), device=device)
+    """The flows of several members, evaluated as one batch. It holds no trained parameters."""
 
-        self._conditioner, self._waves = (
-            tensor([each.conditioner for each in layers]),
-            tensor([each.waves for each in layers]),
-        )
-        self.features = self._waves.shape[1] - 1
-        self.layout = layout(self.features, self._waves.shape[2])
-        self.feature, self._mode, self._source = map(tensor, self.layout[:3])
-        self._centres = _STEEPNESS * torch.linspace(-_REACH, _REACH, _UNITS, device=device)[:, None]
-        angles = torch.linspace(-1, 1, _UNITS, device=device).acos()[:, None]
-        self._patterns = 2 * (angles * torch.arange(2, _MODES, device=device)).cos()
-        self._inverse = tensor(_inverse_table()).float()
+    def __init__(self, architecture: Architecture, layers: Sequence[HiddenLayers], device: torch.device) -> None:
+        self._architecture = architecture
+        self._conditioner = torch.as_tensor(np.array([each.conditioner for each in layers]), device=device)
+        self._cosines = torch.as_tensor(np.array([each.weight_basis for each in layers]), device=device)
+        self.features = self._cosines.shape[1] - 1
+        self.layout = _layout(architecture, self.features, self._conditioner.shape[2], self._cosines.shape[2])
+        self.feature, self._mode, self._condition = (torch.as_tensor(each, device=device) for each in self.layout[:3])
+        self._modes = architecture.modes[0]
+        self._centres = _centres(architecture).to(device)
+        angles = torch.linspace(-1, 1, architecture.units, device=device).acos()[:, None]
+        self._patterns = architecture.bias_amplitude * (angles * torch.arange(2, self._modes, device=device)).cos()
+        self._inverse = torch.as_tensor(_inverse_table(architecture), device=device).float()
 
     def inputs(self, z: Tensor) -> Inputs:
-        """From (members, features, events) standardised source events."""
-        z = z.clamp(-_FAR + 0.1, _FAR - 0.1)
-        cell = (z * _STEPS).floor()
-        index = cell.long() + _FAR * _STEPS
-        units = torch.lerp(self._inverse[index], self._inverse[index + 1], z * _STEPS - cell)
-        # Inputs level off, so that a stray event cannot take an extreme weight or scale.
-        soft, biases = 4 * (z / 4).tanh(), self._conditioner[:, -1, :, None]
-        hidden = _even_swish(biases + self._conditioner[:, :-1].mT @ z) - _even_swish((biases**2 + 0.5).sqrt())
-        waves = (self._waves[:, -1, :, None] + self._waves[:, :-1].mT @ soft).cos()
-        return Inputs(units, torch.cat([torch.ones_like(z[:, :1]), soft, hidden], 1), torch.cat([soft, waves], 1))
+        """The fixed layers' outputs, for (members, features, events) standardised source events z.
+
+        The soft clamp is L tanh(z / L). A hidden unit is f(b + W·z) − f(√(b² + v)), where f is the even part of the
+        paper's swish: the conditioner already has the linear part. The second term is about the mean of the first.
+        """
+        own = self._architecture
+        z = z.clamp(-own.hard_clamp + 0.1, own.hard_clamp - 0.1)
+        entry = (z * own.table_steps).floor()
+        index = entry.long() + own.hard_clamp * own.table_steps
+        arguments = torch.lerp(self._inverse[index], self._inverse[index + 1], z * own.table_steps - entry)
+        soft, biases = own.soft_clamp * (z / own.soft_clamp).tanh(), self._conditioner[:, -1, :, None]
+        hidden = _even_swish(own.swish_slope * (biases + self._conditioner[:, :-1].mT @ z))
+        hidden -= _even_swish(own.swish_slope * (biases**2 + own.swish_variance).sqrt())
+        cosines = (self._cosines[:, -1, :, None] + self._cosines[:, :-1].mT @ soft).cos()
+        conditions = torch.cat([torch.ones_like(z[:, :1]), soft, hidden], 1)
+        return Inputs(arguments, conditions, torch.cat([soft, cosines], 1))
 
     def __call__(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Morphed events (members, features, events) and log weights, for (members, parameters)."""
-        modes, arguments = self._conditioned(parameters, inputs)
-        return modes[:, :, 0] + modes[:, :, 1].exp() * _logit_of_mean(arguments)[0], self._log_weights(
-            parameters, inputs
-        )
+        """y as (members, features, events) and ln w as (members, events), for (members, parameters) θ."""
+        modes, arguments = self._condition_on(parameters, inputs)
+        images = modes[:, :, 0] + modes[:, :, 1].exp() * _logit_of_mean(arguments)[0]
+        return images, self._log_weights(parameters, inputs)
 
-    def with_tangents(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        """Also (members, flow parameters, events): how fast each parameter moves its own feature."""
-        modes, arguments = self._conditioned(parameters, inputs)
-        (core, units, rate), scale = _logit_of_mean(arguments), modes[:, :, 1].exp()
-        by_bias = self._patterns.T @ (units * (1 - units)) * (scale * rate)[:, :, None]
-        by_mode = torch.cat([torch.ones_like(core)[:, :, None], (scale * core)[:, :, None], by_bias], 2)
-        tangents = by_mode[:, self.feature, self._mode] * inputs.conditions[:, self._source]
-        return modes[:, :, 0] + scale * core, self._log_weights(parameters, inputs), tangents
+    def with_derivatives(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+        """y, ln w, and ∂yᵢ/∂θₚ as (members, flow parameters, events), where i is the one feature that θₚ moves.
 
-    def _conditioned(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        layer = parameters.new_zeros(len(parameters), self.features, _MODES, inputs.conditions.shape[1])
-        layer[:, self.feature, self._mode, self._source] = parameters[:, : len(self.feature)]
-        modes = (layer.flatten(1, 2) @ inputs.conditions).unflatten(1, (self.features, _MODES))
-        return modes, self._patterns @ modes[:, :, 2:] + inputs.units[:, :, None] - self._centres
+        With q the logit, ∂y/∂s = 1, ∂y/∂r = eʳ q, and ∂y/∂bₖ = eʳ σₖ (1 − σₖ) · ∂q/∂Σσ.
+        """
+        modes, arguments = self._condition_on(parameters, inputs)
+        (logit, sigmoids, slope), scale = _logit_of_mean(arguments), modes[:, :, 1].exp()
+        by_pattern = self._patterns.T @ (sigmoids * (1 - sigmoids)) * (scale * slope)[:, :, None]
+        by_mode = torch.cat([torch.ones_like(logit)[:, :, None], (scale * logit)[:, :, None], by_pattern], 2)
+        derivatives = by_mode[:, self.feature, self._mode] * inputs.conditions[:, self._condition]
+        return modes[:, :, 0] + scale * logit, self._log_weights(parameters, inputs), derivatives
+
+    def _condition_on(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The modes, and the sigmoids' arguments a uᵢ − a cₖ + bᵢₖ, as (members, features, modes or K, events)."""
+        layer = parameters.new_zeros(len(parameters), self.features, self._modes, inputs.conditions.shape[1])
+        layer[:, self.feature, self._mode, self._condition] = parameters[:, : len(self.feature)]
+        modes = (layer.flatten(1, 2) @ inputs.conditions).unflatten(1, (self.features, self._modes))
+        return modes, self._patterns @ modes[:, :, 2:] + inputs.arguments[:, :, None] - self._centres
 
     def _log_weights(self, parameters: Tensor, inputs: Inputs) -> Tensor:
-        return (parameters[:, None, len(self.feature) :] @ inputs.waves)[:, 0]
+        """v · h(z)."""
+        return (parameters[:, None, len(self.feature) :] @ inputs.weight_basis)[:, 0]
 
 
 @functools.cache
-def _inverse_table() -> Array:
-    """The argument a·u at which the untrained units return each z."""
-    grid = torch.linspace(-_FAR - 10, _FAR + 10, 20_001, dtype=torch.float64)
-    images = _logit_of_mean(grid - _STEEPNESS * torch.linspace(-_REACH, _REACH, _UNITS)[:, None])[0]
-    return np.asarray(np.interp(np.linspace(-_FAR, _FAR, 2 * _FAR * _STEPS + 1), images.numpy(), grid.numpy()))
+def _layout(architecture: Architecture, features: int, hidden_units: int, cosines: int) -> Layout:
+    """A parameter for each feature, mode and conditioner input that sees only earlier features."""
+    last_seen = np.r_[-1, np.arange(features), np.repeat(np.arange(features - 1), hidden_units // max(1, features - 1))]
+    depth = np.repeat([0, 1, 2], [1, features, hidden_units])
+    modes = np.array(architecture.modes if features <= architecture.few_features else architecture.sparse_modes)
+    allowed = (last_seen < np.arange(features)[:, None, None]) & (np.arange(modes[0])[:, None] < modes[depth])
+    feature, mode, condition = np.nonzero(allowed)
+    band = np.repeat([0, 1, 2], [features, cosines // 2, cosines // 2])
+    return Layout(feature, mode, condition, depth[condition], band)
+
+
+def _centres(architecture: Architecture) -> Tensor:
+    """a cₖ, as (K, 1)."""
+    return architecture.steepness * torch.linspace(-architecture.reach, architecture.reach, architecture.units)[:, None]
+
+
+@functools.cache
+def _inverse_table(architecture: Architecture) -> Array:
+    """The a u that solves logit((1/K) Σₖ σ(a u − a cₖ)) = z, on an even grid of z."""
+    far = architecture.hard_clamp
+    arguments = torch.linspace(-far - 10, far + 10, 20_001, dtype=torch.float64)
+    images = _logit_of_mean(arguments - _centres(architecture))[0]
+    grid = np.linspace(-far, far, 2 * far * architecture.table_steps + 1)
+    return np.asarray(np.interp(grid, images.numpy(), arguments.numpy()))
 
 
 def _logit_of_mean(arguments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Over the units' axis. Also the units, and the result's derivative by their sum."""
-    # Each side is summed apart, as 1 − σ loses the upper tail in float32.
-    units, rest = arguments.sigmoid(), (-arguments).sigmoid().sum(-2).clamp(min=1e-30)
-    total = units.sum(-2).clamp(min=1e-30)
-    return (total / rest).log(), units, 1 / total + 1 / rest
+    """q = logit((1/K) Σₖ σ(xₖ)) over the last axis but one, each σ(xₖ), and ∂q/∂Σσ."""
+    # Σσ and Σ(1 − σ) are summed apart, as 1 − σ loses the upper tail in float32.
+    sigmoids, rest = arguments.sigmoid(), (-arguments).sigmoid().sum(-2).clamp(min=1e-30)
+    total = sigmoids.sum(-2).clamp(min=1e-30)
+    return (total / rest).log(), sigmoids, 1 / total + 1 / rest
 
 
 def _even_swish(values: Tensor) -> Tensor:
-    """The paper's activation, less the linear part that the conditioner already has."""
-    return torch.nn.functional.silu(1.5 * values) - 0.75 * values
+    """x σ(x) − x/2."""
+    return torch.nn.functional.silu(values) - 0.5 * values

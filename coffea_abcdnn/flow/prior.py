@@ -1,64 +1,102 @@
-"""A Gaussian prior on the parameters, whose widths are learned from the control regions.
+"""A Gaussian prior βⱼ ~ N(0, σⱼ²) on the coefficients, whose widths are learned from the control regions.
 
-Each family of terms and kind of parameter has one width, set by the evidence (MacKay, 1992). What the
-data do not show is shrunk away, and what they cannot rule out stays in the uncertainty.
+Coefficients of one family of design terms and one kind of network parameter form a group g. Their widths are
+σⱼ = σⱼ⁰ √λ_g, with first guesses σⱼ⁰, and λ_g is set by the evidence (MacKay, 1992). What the data do not show is
+shrunk away, and what they cannot rule out stays in the uncertainty.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.network import Layout
 
-__all__ = ["Prior", "most_coefficients"]
+__all__ = ["Prior", "most_coefficients", "parameter_widths"]
 
-_KINDS = 6
-_WEIGHTS_ALONE = 20.0  # how much wider the weight's prior starts when there is no flow to share the work
-_TIE_FIRMNESS = 8.0  # the evidence, in measured parameters, that it takes to move an interaction's size
+_KINDS = 6  # three of the flow's parameters, by roughness, and the weight's three bands
+_INTERACTION_SPREAD = 6  # an interaction ranks high although it is narrow, because its width is the extrapolation's
 
 
 def most_coefficients(features: int, events: float) -> int:
-    """A small sample measures few, whatever the number of features."""
+    """How many coefficients are trained. A step's cost is cubic in them, and a small sample measures few."""
     return int(min(1000 + 120 * features, 300 + events / 8))
 
 
+def parameter_widths(layout: Layout, *, moves: bool = True, reweights: bool = True) -> Floats:
+    """The first guess of each network parameter's width: the rougher its effect, the smaller. Zero fixes it."""
+    flow = np.take(constants.FLOW_WIDTHS, layout.mode + layout.depth)
+    weight = np.take(constants.WEIGHT_WIDTHS, layout.band) * (1 if moves else constants.WEIGHT_WIDTHS_ALONE)
+    return np.asarray(np.r_[flow * moves, weight * reweights], np.float64)
+
+
 class Prior:
-    """`term` and `parameter` index the coefficients that are trained; the rest stay zero."""
+    """The prior of each member of a batch.
+
+    Attributes:
+        term: For each trained coefficient, its term of the design. The other coefficients stay zero.
+        parameter: For each, its parameter of the network.
+        shape: The numbers of terms and of parameters.
+    """
 
     def __init__(
-        self, design: Design, layout: Layout, transform: str, most: int, members: int, device: torch.device
+        self, design: Design, layout: Layout, widths: Floats, most: int, members: int, device: torch.device
     ) -> None:
-        is_flow = np.arange(len(layout.width)) < len(layout.feature)
-        factors = {"both": (1, 1), "morph": (1, 0), "reweight": (0, _WEIGHTS_ALONE)}[transform]
-        widths = design.sizes[design.families, None] * layout.width * np.where(is_flow, *factors)
-        # The cost of a step is cubic in the count, so the least expected coefficients go first.
-        tied = np.isin(design.families, list(design.ties))
-        reach = np.where(tied, 6, design.rows.std(axis=0).clip(max=1))
-        reach[0] = 1
-        expected = (widths * reach[:, None]).ravel()
-        kept = np.sort(np.argsort(-expected, kind="stable")[: min(most, np.count_nonzero(expected))])
-        term, parameter = np.divmod(kept, widths.shape[1])
+        """σ⁰ is the term's width in `design` times the parameter's in `widths`. At most `most` are trained."""
+        guesses = design.term_widths[:, None] * widths
+        term, parameter = _largest(guesses, design, most)
+        kinds = np.r_[(layout.mode + layout.depth).clip(max=2), 3 + layout.band]
         self.term, self.parameter = torch.as_tensor(term, device=device), torch.as_tensor(parameter, device=device)
-        self._guess = torch.as_tensor(widths.ravel()[kept], device=device)
-        self._group = torch.as_tensor(design.families[term] * _KINDS + layout.kind[parameter], device=device)
-        self._ties = design.ties
-        self._learned = torch.ones(members, len(design.sizes), _KINDS, dtype=torch.float64, device=device)
+        self.shape = guesses.shape
+        self._guess = torch.as_tensor(guesses[term, parameter], device=device)
+        self._group = torch.as_tensor(design.families[term] * _KINDS + kinds[parameter], device=device)
+        self._interactions = design.interactions
+        self._factors = torch.ones(members, len(design.widths), _KINDS, dtype=torch.float64, device=device)
 
     def widths(self) -> Tensor:
-        variances = self._learned.clone()
-        for family, (first, second) in self._ties.items():
-            variances[:, family] *= torch.minimum(variances[:, first], variances[:, second])
-        return self._guess * variances.flatten(1)[:, self._group].sqrt()
+        """σ, as (members, coefficients).
 
-    def learn(self, standardised: Tensor, measured: Tensor, active: Tensor) -> None:
-        """One fixed-point step, from each coefficient over its width and the share of it that the data fix."""
-        members = torch.nn.functional.one_hot(self._group, self._learned[0].numel()).double()
-        squares, counts = ((each @ members).view_as(self._learned) for each in (standardised**2, measured))
-        # An exponential hyperprior on each width keeps one that nothing measures at its first guess.
-        pull = self._learned.sqrt()
-        for family in self._ties:
+        An interaction's λ is multiplied by the smaller λ of its two lines: two controls can act together only as
+        much as each of them matters.
+        """
+        factors = self._factors.clone()
+        for family, (first, second) in self._interactions.items():
+            factors[:, family] *= torch.minimum(factors[:, first], factors[:, second])
+        return self._guess * factors.flatten(1)[:, self._group].sqrt()
+
+    def update(self, standardised: Tensor, measured: Tensor, active: Tensor) -> None:
+        """One step of MacKay's fixed-point iteration: λ ← (λ Σⱼ (βⱼ/σⱼ)² + κ√λ) / (Σⱼ γⱼ + κ√λ), summed over a group.
+
+        The terms κ√λ come from an exponential hyperprior on √λ, which keeps a group that nothing measures at λ = 1.
+        κ is 1. For an interaction it is larger, and all kinds of parameter are summed together.
+
+        Args:
+            standardised: β/σ, as (members, coefficients).
+            measured: γ = 1 − (posterior variance)/σ²: how far the data fix each coefficient.
+            active: The members to update.
+        """
+        in_group = torch.nn.functional.one_hot(self._group, self._factors[0].numel()).double()
+        squares, counts = ((each @ in_group).view_as(self._factors) for each in (standardised**2, measured))
+        hyperprior = self._factors.sqrt()
+        for family in self._interactions:
             squares[:, family], counts[:, family] = squares[:, family].sum(1, True), counts[:, family].sum(1, True)
-            pull[:, family] *= _TIE_FIRMNESS
-        learned = (self._learned * squares + pull) / (counts + pull)
-        self._learned = torch.where(active[:, None, None], learned, self._learned)
+            hyperprior[:, family] *= constants.INTERACTION_FIRMNESS
+        updated = (self._factors * squares + hyperprior) / (counts + hyperprior)
+        self._factors = torch.where(active[:, None, None], updated, self._factors)
+
+    def dense(self, coefficients: Tensor) -> Tensor:
+        """(..., terms, parameters), from the (..., coefficients) that are trained."""
+        dense = coefficients.new_zeros(*coefficients.shape[:-1], *self.shape)
+        dense[..., self.term, self.parameter] = coefficients
+        return dense
+
+
+def _largest(widths: Floats, design: Design, most: int) -> tuple[Array, Array]:
+    """The terms and parameters of the `most` coefficients with the largest width × spread of the term over cells."""
+    spread = design.matrix.std(axis=0).clip(max=1)
+    spread[0], spread[np.isin(design.families, list(design.interactions))] = 1, _INTERACTION_SPREAD
+    effects = (widths * spread[:, None]).ravel()
+    kept = np.sort(np.argsort(-effects, kind="stable")[: min(most, np.count_nonzero(effects))])
+    return kept // widths.shape[1], kept % widths.shape[1]

@@ -1,282 +1,221 @@
-"""Train an ensemble as one batched model, by Gauss-Newton steps on the MMD."""
+"""Train a batch of members: draw their random parts, set up each cell's loss, minimise, and vary the result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from coffea_abcdnn.core.columns import Array, Floats, effective_size
+from coffea_abcdnn.flow import constants
+from coffea_abcdnn.flow.constants import Architecture
 from coffea_abcdnn.flow.design import Design
-from coffea_abcdnn.flow.discrepancy import Discrepancy, Source, draw_frequencies
+from coffea_abcdnn.flow.ensemble import Member
 from coffea_abcdnn.flow.events import Events
-from coffea_abcdnn.flow.frames import Frames, Moments
-from coffea_abcdnn.flow.network import Layers, Network
-from coffea_abcdnn.flow.prior import Prior, most_coefficients
+from coffea_abcdnn.flow.gauss_newton import GaussNewton
+from coffea_abcdnn.flow.mmd import MMD, SourceSample, TargetSample, draw_frequencies
+from coffea_abcdnn.flow.network import HiddenLayers, Network
+from coffea_abcdnn.flow.prior import Prior, most_coefficients, parameter_widths
+from coffea_abcdnn.flow.response import Change, ResidualChanges
+from coffea_abcdnn.flow.standardisation import Moments, Standardisation
 
-__all__ = ["Fitted", "Member", "Problem", "train"]
-
-
-class _Phase(NamedTuple):
-    tangent_events: int
-    residual_events: float  # for each effective event of the target
-    linearise_at: tuple[int, ...]
-    least_steps: int
-    most_steps: int
-    tolerance: float  # stop once a step moves χ² by less than this for each measured parameter
-
-
-_PHASES = (_Phase(4096, 0, (0, 1, 3, 5, 7, 9), 3, 12, 1.0), _Phase(16384, 5, (0,), 3, 8, 0.1))
-_LEAST_RESIDUAL_EVENTS = 20_000
-# The learned widths err on the wide side, which is safe for the fit. Toys cover at 68% with half of them.
-_PRIOR_SPREAD = 0.5
-_BACKTRACKING = (1.0, 0.4, 0.15, 0.05)
+__all__ = ["MemberFit", "TrainingSet", "train"]
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Morph `source` into each cell of `target`: all of it if `pooled` (Eq. 9), else that cell's own (Eq. 10)."""
+class TrainingSet:
+    """All that the members of one ensemble are trained on.
+
+    Attributes:
+        source: Preprocessed events to morph.
+        target: Preprocessed events to match, in each cell that they fill.
+        design: How the parameters depend on the cell.
+        architecture: The network's constants.
+        pooled: Whether the whole source is morphed into each cell (Eq. 9), or only that cell's own events (Eq. 10).
+        moves: Whether the flow is trained.
+        reweights: Whether the event weight is trained.
+        members: The size of the whole ensemble.
+        seed: With a member's number, the seed of all that is random in that member.
+        changes: Preprocessed changes of the source and the target, to whose effect each member is linearised.
+    """
 
     source: Events
     target: Events
     design: Design
+    architecture: Architecture
     pooled: bool
-    transform: str
-    replicas: tuple[int, int]  # for each member: of the statistics, and of the prior
+    moves: bool
+    reweights: bool
+    members: int
+    seed: tuple[int, ...]
+    changes: Sequence[Change] = ()
 
     def bytes_for_each_member(self) -> float:
-        """Roughly: a few copies of the curvature, each cell's matrices, and the source's hidden units."""
+        """Roughly: a few copies of the curvature, each cell's matrices, and the network's inputs."""
         features, cells = self.source.points.shape[1], len(self.target.filled_cells())
-        curvature, kernels = (
-            32 * most_coefficients(features, len(self.target.cells)) ** 2,
-            24 * cells * (128 + 32 * features) ** 2,
-        )
-        return float(curvature + kernels + 4 * len(self.source.cells) * (80 + 8 * features))
+        curvature = 32 * most_coefficients(features, len(self.target.cells)) ** 2
+        matrices = 24 * cells * (128 + 32 * features) ** 2
+        return float(curvature + matrices + 4 * len(self.source.cells) * (80 + 8 * features))
 
 
 @dataclass(frozen=True)
-class Member:
-    """One trained flow. A cell's parameters are its row of the design times `coefficients`."""
+class MemberFit:
+    """A trained member, and changes δβ of its coefficients, each as (cases, terms, parameters).
 
-    layers: Layers
-    frames: Frames
-    coefficients: Array
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """A member, and (n, terms, parameters) changes to its coefficients.
-
-    `statistical` refits it to bootstrap replicas of the embeddings, and `prior` to other draws of what the
-    control regions leave open. Each is one more step.
+    Attributes:
+        member: The flow.
+        bootstrap: δβ for bootstrap replicas of the embeddings. Their spread is the statistical uncertainty.
+        prior: δβ drawn from the prior, in the directions that the control regions do not constrain. Their spread is
+            the extrapolation uncertainty.
+        responses: δβ for each of the training set's `changes`. Only their mean over the ensemble is the response.
+        history: χ² over the degrees of freedom, at the start and after each step.
     """
 
     member: Member
-    statistical: Array
+    bootstrap: Array
     prior: Array
-    losses: Floats
+    responses: Array
+    history: Floats
 
 
 def train(
-    problem: Problem, seeds: Sequence[Sequence[int]], device: torch.device, progress: Callable[[float], None]
-) -> list[Fitted]:
-    """A member for each seed. What else is in the batch does not affect it, beyond rounding."""
+    data: TrainingSet, members: Sequence[int], device: torch.device, progress: Callable[[float], None]
+) -> list[MemberFit]:
+    """Train some members of an ensemble as one batch.
+
+    Args:
+        data: What to train on.
+        members: The members' numbers. What else is in the batch does not affect a member, beyond rounding.
+        device: Where to train.
+        progress: Called with the fraction done.
+
+    Returns:
+        A fit for each of `members`.
+    """
     with torch.inference_mode():
-        trainer = _Trainer(problem, [np.random.default_rng(seed) for seed in seeds], device)
-        for number, phase in enumerate(_PHASES):
-            for step in trainer.descend(phase):
-                progress((number + min(1, (step + 1) / (phase.least_steps + 2))) / len(_PHASES))
+        batch = _Batch(data, members, device)
+        for number, phase in enumerate(constants.PHASES):
+            for step in batch.minimiser.descend(phase, last=phase is constants.PHASES[-1]):
+                progress((number + min(1, (step + 1) / (phase.least_steps + 2))) / len(constants.PHASES))
         progress(1.0)
-        return trainer.results()
+        return batch.results()
 
 
-class _Trainer:
-    def __init__(self, problem: Problem, generators: list[np.random.Generator], device: torch.device) -> None:
-        self._problem, self._generators, self._device = problem, generators, device
-        features, size = problem.source.points.shape[1], len(problem.design.rows)
-        self._cells = problem.target.filled_cells()
-        self._aligned = problem.pooled and problem.transform != "reweight"
-        source, target = Moments.of(problem.source, size), Moments.of(problem.target, size)
-        self._layers = [
-            Layers.draw(features, generator, moves=problem.transform != "reweight") for generator in generators
+class _Batch:
+    """The random parts, the losses and the minimiser of several members."""
+
+    def __init__(self, data: TrainingSet, members: Sequence[int], device: torch.device) -> None:
+        self._data, self._members, self._device, self._cells = data, members, device, data.target.filled_cells()
+        self._generators = [np.random.default_rng((*data.seed, member)) for member in members]
+        features, size, events = (
+            data.source.points.shape[1],
+            len(data.design.matrix),
+            effective_size(data.target.weights),
+        )
+        self._layers = [HiddenLayers.draw(features, each, moves=data.moves) for each in self._generators]
+        self._network = Network(data.architecture, self._layers, device)
+
+        source, target = Moments.of(data.source, size), Moments.of(data.target, size)
+        self._standardisations = [
+            Standardisation.of(source, each.permutation(features), by_cell=data.pooled and data.moves)
+            for each in self._generators
         ]
-        self._frames = [Frames.of(source, each.permutation(features), aligned=self._aligned) for each in generators]
-        self._network = Network(self._layers, device)
-        self._events = effective_size(problem.target.weights)
-        most = most_coefficients(features, self._events)
-        self._prior = Prior(problem.design, self._network.layout, problem.transform, most, len(generators), device)
-        self._rows = self._tensor(problem.design.rows[self._cells])
-        means, factors = map(np.array, zip(*(frames.seen(target) for frames in self._frames), strict=True))
-        self._terms = self._discrepancies(means, factors)
-        self._coefficients = self._start(means, factors)
-        self._losses: list[Tensor] = []
+        moments = (each.image_moments(target) for each in self._standardisations)
+        means, factors = map(np.array, zip(*moments, strict=True))
+        frequencies = np.array([draw_frequencies(features, events, each) for each in self._generators])
+        self._losses = self._cell_losses(frequencies, means, factors)
 
-    def descend(self, phase: _Phase) -> Iterator[int]:
-        active = torch.ones(len(self._generators), dtype=torch.bool, device=self._device)
-        for step in range(phase.most_steps):
-            if step in phase.linearise_at:
-                self._linearise(phase)
-            if not self._losses:
-                self._record_loss()
-            if step == 1 and phase is _PHASES[-1]:
-                self._allow_for_misfit()
-            widths, factor = self._posterior()
-            gradient = self._gradient(self._residuals)
-            pull = gradient * widths[..., None] - (self._coefficients / widths)[..., None]
-            change = torch.cholesky_solve(pull, factor)[..., 0] * widths * active[:, None]
-            measured = 1 - torch.cholesky_inverse(factor).diagonal(dim1=1, dim2=2)
-            self._prior.learn((self._coefficients + change) / widths, measured, active)
-            moved = self._move(change, widths)
-            self._record_loss()
-            yield step
-            if step + 1 >= phase.least_steps:
-                active &= (
-                    moved[:, None] @ self._curvature @ moved[..., None]
-                ).flatten() > phase.tolerance * measured.sum(1)
-            if not active.any():
-                return
+        layout, most = self._network.layout, most_coefficients(features, events)
+        widths = parameter_widths(layout, moves=data.moves, reweights=data.reweights)
+        self._prior = Prior(data.design, layout, widths, most, len(members), device)
+        design = self._tensor(data.design.matrix[self._cells])
+        self.minimiser = GaussNewton(self._losses, design, self._prior, self._start(means, factors))
 
-    def results(self) -> list[Fitted]:
-        widths, factor = self._posterior()
+    def results(self) -> list[MemberFit]:
+        """The members, each with its part of the ensemble's bootstrap replicas and prior draws."""
+        data, minimiser = self._data, self.minimiser
+        replicas, draws = (-(-count // data.members) for count in (constants.BOOTSTRAP_REPLICAS, constants.PRIOR_DRAWS))
+        noise = [
+            loss.bootstrap(self._normal(loss.jacobian.shape[1], replicas), shared_source=data.pooled)
+            for loss in self._losses
+        ]
+        bootstrap = self._dense(minimiser.refit(noise))
+        if data.pooled:  # What all cells share fluctuates with the source itself, and is counted there.
+            bootstrap[:, :, 0] = 0
+        centres = constants.EXTRAPOLATION_SPREAD * self._normal(minimiser.coefficients.shape[1], draws)
+        prior = self._dense(minimiser.refit_prior(centres))
+        members = map(Member, self._layers, self._standardisations, self._dense(minimiser.coefficients))
+        history = torch.stack(minimiser.history, 1).cpu().numpy()
+        return list(map(MemberFit, members, bootstrap, prior, self._responses(), history))
 
-        def respond(pull: Tensor) -> Array:
-            change = (torch.cholesky_solve(pull, factor) * widths[..., None]).mT
-            return self._dense(change)
+    def _responses(self) -> Array:
+        """δβ for each change of the training events, as (members, changes, terms, parameters)."""
+        data, minimiser = self._data, self.minimiser
+        if not data.changes:
+            return np.zeros((len(self._members), 0, *self._prior.shape), np.float32)
+        residual_changes = ResidualChanges(
+            self._network,
+            self._standardisations,
+            self._members,
+            data.members,
+            dict(zip(self._cells.tolist(), self._losses, strict=True)),
+            minimiser.parameters(minimiser.coefficients),
+            data.pooled,
+        )
+        return self._dense(minimiser.refit(residual_changes(data.changes)))
 
-        def normal(*shape: int) -> Tensor:
-            return self._tensor(np.array([generator.normal(size=shape) for generator in self._generators]))
+    def _cell_losses(self, frequencies: Floats, means: Floats, factors: Floats) -> list[MMD]:
+        """Each cell's MMD, with the kernel scaled to that cell: φ(y) = cos(ω · F⁻¹(y − m) + b).
 
-        count, pooled = self._problem.replicas[0], self._problem.pooled
-        noise = [term.fluctuations(normal(term.jacobian.shape[1], count), shared_source=pooled) for term in self._terms]
-        statistical = respond(self._gradient(noise) * widths[..., None])
-        if pooled:  # What all cells share fluctuates with the source itself, and is counted there.
-            statistical[:, :, 0] = 0
-        prior = respond(_PRIOR_SPREAD * normal(widths.shape[1], self._problem.replicas[1]))
-        coefficients, losses = self._dense(self._coefficients), torch.stack(self._losses, 1).cpu().numpy()
-        members = map(Member, self._layers, self._frames, coefficients)
-        return list(map(Fitted, members, statistical, prior, losses))
-
-    def _discrepancies(self, means: Floats, factors: Floats) -> list[Discrepancy]:
-        """Each cell's kernel is scaled to that cell's own mean and covariance."""
-        problem, frames = self._problem, self._frames
-        drawn = np.array([draw_frequencies(self._network.features, self._events, each) for each in self._generators])
-        shared, centre = np.array([each.shared for each in frames]), frames[0].centre
-        pool = self._source(problem.source) if problem.pooled else None
-        terms = []
+        m and F are the cell's `means` and the Cholesky `factors` of its covariance, in the flow's coordinates y.
+        """
+        data, losses = self._data, []
+        matrices, centre = np.array([each.matrix for each in self._standardisations]), self._standardisations[0].mean
+        pool = self._source_sample(data.source) if data.pooled else None
         for number, cell in enumerate(self._cells):
-            slopes = np.linalg.inv(factors[:, cell]).mT @ drawn[:, :-1]
-            phases = drawn[:, -1:] - means[:, None, cell] @ slopes
-            own = problem.target.of_cell(cell)
-            in_flow, in_target = (
-                self._tensor(np.hstack([each, phases]).mT).float() for each in (slopes, shared @ slopes)
+            slopes = np.linalg.inv(factors[:, cell]).mT @ frequencies[:, :-1]
+            phases = frequencies[:, -1:] - means[:, None, cell] @ slopes
+            # The target is not standardised for each member: the frequencies are, instead.
+            for_flow, for_target = (
+                self._tensor(np.hstack([each, phases]).mT).float() for each in (slopes, matrices @ slopes)
             )
-            source = pool or self._source(problem.source.of_cell(cell))
+            own = data.target.of_cell(cell)
+            target = TargetSample(own.points - centre.astype(np.float32), own.weights, for_target)
+            source = pool or self._source_sample(data.source.of_cell(cell))
+            # Cells start at different source events, so that their noises are independent where there are enough.
             start = len(source.weights) * number // len(self._cells)
-            target = (in_target, own.points - centre.astype(np.float32), own.weights)
-            terms.append(Discrepancy(self._network, source, start, in_flow, target))
-        return terms
+            losses.append(MMD(self._network, for_flow, source, target, start))
+        return losses
 
-    def _source(self, events: Events) -> Source:
-        entered = np.array([frames.enter(events.points, events.cells) for frames in self._frames])
+    def _source_sample(self, events: Events) -> SourceSample:
+        """The events as each member's network takes them."""
+        z = np.array([each.forward(events.points, events.cells) for each in self._standardisations])
         weights = self._tensor(events.weights / abs(events.weights).mean()).float()
         efficiency = effective_size(events.weights) / len(events.cells)
-        return Source(self._network.inputs(self._tensor(entered)), weights, efficiency)
+        return SourceSample(self._network.inputs(self._tensor(z)), weights, efficiency)
 
     def _start(self, means: Floats, factors: Floats) -> Tensor:
-        """The identity or, from an aligned pool, the linear map that gives each cell its mean and covariance."""
-        feature, mode, source = self._network.layout[:3]
-        wanted = np.zeros((*means.shape[:2], len(self._network.layout.width)))
-        if self._aligned:
-            linear = (mode == 0) & (source <= self._network.features)
-            shifts = np.concatenate([means[..., None], factors], -1)[..., feature, source * linear]
-            scales = np.log(factors[..., feature, feature]) * ((mode == 1) & (source == 0))
-            wanted[..., : len(feature)] = shifts * linear + scales
-        counts = np.array([term.events for term in self._terms])
-        start = self._problem.design.regress(self._cells, counts, wanted[:, self._cells])
+        """The first β: the identity or, for a source that is standardised by cell, y ≈ m_c + F_c z in each cell c."""
+        layout = self._network.layout
+        wanted = np.zeros((*means.shape[:2], layout.size))
+        if self._data.pooled and self._data.moves:
+            is_linear_shift = (layout.mode == 0) & (layout.depth < 2)
+            is_constant_scale = (layout.mode == 1) & (layout.depth == 0)
+            affine = np.concatenate([means[..., None], factors], -1)
+            shifts = affine[..., layout.feature, layout.condition * is_linear_shift] * is_linear_shift
+            scales = np.log(factors[..., layout.feature, layout.feature]) * is_constant_scale
+            wanted[..., : len(layout.feature)] = shifts + scales
+        counts = np.array([loss.events for loss in self._losses])
+        start = self._data.design.regress(self._cells, counts, wanted[:, self._cells])
         return self._tensor(start)[:, self._prior.term, self._prior.parameter]
 
-    def _linearise(self, phase: _Phase) -> None:
-        tangent_events = int(phase.tangent_events * np.clip(10 / len(self._terms), 0.5, 1))
-        for term, parameters in zip(self._terms, self._parameters(self._coefficients), strict=True):
-            wanted = max(_LEAST_RESIDUAL_EVENTS, int(phase.residual_events * term.events))
-            term.linearise(parameters, tangent_events, wanted)
-        self._residuals = self._evaluate(self._coefficients)
-        self._assemble()
-
-    def _record_loss(self) -> None:
-        self._losses.append(self._misfit(self._residuals).sum(0) / sum(term.freedom for term in self._terms))
-
-    def _allow_for_misfit(self) -> None:
-        """Where the flow cannot match a cell within its noise, the excess counts as noise too."""
-        for number, (term, misfit) in enumerate(zip(self._terms, self._misfit(self._residuals), strict=True)):
-            factor = (misfit / term.freedom).clamp(min=1).sqrt()
-            term.widen(factor)
-            self._residuals[number] = self._residuals[number] / factor[:, None, None]
-        self._assemble()
-
-    def _assemble(self) -> None:
-        """Σ over cells of (design row)(design row)ᵀ ⊗ JᵀJ, one term's rows at a time."""
-        squares = torch.stack([term.jacobian.mT @ term.jacobian for term in self._terms])
-        prior, blocks = self._prior, []
-        for term, column in enumerate(self._rows.T):
-            own = squares[:, :, prior.parameter[prior.term == term]]
-            block = torch.tensordot(self._rows.T * column, own, 1).permute(1, 2, 0, 3)
-            blocks.append(block[:, :, prior.term, prior.parameter])
-        self._curvature = torch.cat(blocks, 1)
-
-    def _posterior(self) -> tuple[Tensor, Tensor]:
-        """The prior's widths, and the Cholesky factor of the posterior's precision in their units."""
-        widths = self._prior.widths()
-        precision = (self._curvature * widths[:, None]).mul_(widths[..., None])
-        precision.diagonal(dim1=1, dim2=2).add_(1)
-        return widths, torch.linalg.cholesky(precision)
-
-    def _gradient(self, residuals: list[Tensor]) -> Tensor:
-        by_cell = torch.stack([term.jacobian.mT @ each for term, each in zip(self._terms, residuals, strict=True)])
-        return (by_cell[:, :, self._prior.parameter] * self._rows[:, None, self._prior.term, None]).sum(0)
-
-    def _move(self, change: Tensor, widths: Tensor) -> Tensor:
-        """Take as much of the step as lowers each member's loss, and return that part."""
-        start = self._coefficients
-
-        def loss(coefficients: Tensor, residuals: list[Tensor]) -> Tensor:
-            return self._misfit(residuals).sum(0) + (coefficients / widths).square().sum(1)
-
-        before, pending = loss(start, self._residuals), change.any(dim=1)
-        for fraction in _BACKTRACKING:
-            trial = start + fraction * change
-            residuals = self._evaluate(trial)
-            better = pending & (loss(trial, residuals) < 1.02 * before)
-            self._coefficients = torch.where(better[:, None], trial, self._coefficients)
-            pairs = zip(residuals, self._residuals, strict=True)
-            self._residuals = [torch.where(better[:, None, None], new, old) for new, old in pairs]
-            pending &= ~better
-            if not pending.any():
-                break
-        return self._coefficients - start
-
-    def _evaluate(self, coefficients: Tensor) -> list[Tensor]:
-        return [term.residuals(each) for term, each in zip(self._terms, self._parameters(coefficients), strict=True)]
-
-    def _parameters(self, coefficients: Tensor) -> Tensor:
-        """(cells, members, parameters)."""
-        return torch.einsum("ct,mtp->cmp", self._rows, self._scattered(coefficients)).float()
-
-    def _scattered(self, coefficients: Tensor) -> Tensor:
-        shape = (self._problem.design.rows.shape[1], len(self._network.layout.width))
-        dense = coefficients.new_zeros(*coefficients.shape[:-1], *shape)
-        dense[..., self._prior.term, self._prior.parameter] = coefficients
-        return dense
+    def _normal(self, *shape: int) -> Tensor:
+        """Standard normal numbers, from each member's own generator."""
+        return self._tensor(np.array([generator.normal(size=shape) for generator in self._generators]))
 
     def _dense(self, coefficients: Tensor) -> Array:
-        return self._scattered(coefficients).float().cpu().numpy()
-
-    @staticmethod
-    def _misfit(residuals: list[Tensor]) -> Tensor:
-        """χ², as (cells, members)."""
-        return torch.stack([each[..., 0].square().sum(1) for each in residuals])
+        return self._prior.dense(coefficients).float().cpu().numpy()
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.as_tensor(np.ascontiguousarray(values), device=self._device)

@@ -10,10 +10,13 @@ __all__ = ["FlowDiagnostics"]
 
 @dataclass(frozen=True)
 class FlowDiagnostics:
-    """`losses` is (checks, members), at `steps`.
+    """The course of the training, and the map that it learned.
 
-    `maps[feature][region]` has four rows: the source value, and the 16%, 50% and 84% quantiles of
-    its image, which spreads because the map also depends on the other features.
+    Attributes:
+        steps: The numbers of the Gauss-Newton steps.
+        losses: χ² over the degrees of freedom, as (steps, members).
+        maps: By feature and region, four rows: the source value, and the 16%, 50% and 84% quantiles of its image,
+            which spreads because the map also depends on the other features.
     """
 
     steps: Floats

@@ -1,238 +1,191 @@
 """`method: abcdnn` (arXiv:2008.03636): a flow for the shape, and extended ABCD for the yield."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import get_args
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
-from coffea_abcdnn.core.columns import WEIGHT, Columns, Floats, scaled, take, weights
+from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError, suggest
-from coffea_abcdnn.core.nuisance import Nuisance, Rate
-from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Yield
+from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
-from coffea_abcdnn.flow.morph import Training
+from coffea_abcdnn.flow import constants
+from coffea_abcdnn.flow.fit import FitOptions
+from coffea_abcdnn.flow.preprocessor import Bounds
 from coffea_abcdnn.flow.schedule import MapLike, choose_device
-from coffea_abcdnn.flow.warp import Bounds
-from coffea_abcdnn.methods.abcd.levels import Levels
-from coffea_abcdnn.methods.abcd.normalisation import Normalisation, cell_sums, normalise
-from coffea_abcdnn.methods.abcd.stencil import check_layout, held_out
-from coffea_abcdnn.methods.abcd.target import Target, check_filled, in_cells, needed_columns
-from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
-from coffea_abcdnn.methods.abcdnn.model import Model
-from coffea_abcdnn.methods.abcdnn.stages import LEAST_EVENTS, Stages
+from coffea_abcdnn.methods.abcd.normalisation import Normalisation as RegionYield
+from coffea_abcdnn.methods.abcd.normalisation import cell_sums, normalise
+from coffea_abcdnn.methods.abcd.stencil import held_out
+from coffea_abcdnn.methods.abcdnn.chain import fit_chain, report_part
+from coffea_abcdnn.methods.abcdnn.control_regions import with_diagnostics
+from coffea_abcdnn.methods.abcdnn.inputs import Inputs, check_bounds, check_size
+from coffea_abcdnn.methods.abcdnn.linearisation import responses
+from coffea_abcdnn.methods.abcdnn.model import Model, model_of
+from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations
+from coffea_abcdnn.methods.abcdnn.sampler import Sampler
+from coffea_abcdnn.methods.abcdnn.settings import Normalisation, Source, Transform
+from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape
 
 __all__ = ["check_size", "estimate_abcdnn"]
 
-MAX_FEATURES = 32
-MAX_CONTROL_REGIONS = 100
-_MEMBERS = 6
-_ROWS, _CLOSURE_ROWS, _PLOTTED_ROWS = 1_000_000, 400_000, 40_000
-_CHOICES = {
-    "transform": ("both", "morph", "reweight"),
-    "source": ("data", "simulation", "transfer"),
-    "normalisation": ("abcd", "simulation"),
-}
 
-
-def check_size(regions: Regions, features: Sequence[str]) -> None:
-    """Refuse what ABCDnn cannot do, before any event is read."""
-    if not 1 <= len(features) <= MAX_FEATURES:
-        raise InputError(f"ABCDnn takes 1 to {MAX_FEATURES} features, not {len(features)}.")
-    if len(regions.control) > MAX_CONTROL_REGIONS:
-        raise InputError(f"ABCDnn takes up to {MAX_CONTROL_REGIONS} control regions, not {len(regions.control)}.")
-    if both := [name for name in features if name in regions.edges]:
-        raise InputError(f"{both[0]!r} is a control variable, so it cannot be a feature of the flow too.")
-    check_layout(regions)
-
-
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """More gain nothing on these thin matrices, and spin on a busy machine."""
-    with threadpool_limits(1, "blas"):
-        yield
-
-
-@_one_blas_thread()
 def estimate_abcdnn(
     samples: Samples,
     regions: Regions,
     features: Sequence[str],
     *,
     members: int | None = None,
-    transform: str = "both",
-    source: str = "data",
-    normalisation: str = "abcd",
+    transform: Transform = "both",
+    source: Source = "data",
+    normalisation: Normalisation = "abcd",
     bounds: Mapping[str, Bounds] | None = None,
     seed: int = 0,
     device: str | None = None,
     progress: Callable[[float], None] = lambda _: None,
     map_members: MapLike | None = None,
 ) -> tuple[Estimate, Model]:
-    """Predict each signal region, and rehearse the prediction on a held-out control region.
+    """Predict the background in each signal region, and make a closure test on a held-out control region.
 
-    The options are those of `method: abcdnn` in docs/config.md. `progress` is called with the fraction
-    done. `map_members` is a function like `map`, through which the members train as separate tasks.
+    Args:
+        samples: The data, and any simulation, backgrounds to subtract and perturbations. Data in a signal region are
+            never read.
+        regions: The grid of control variables, and its signal regions.
+        features: The columns to predict: 1 to 32, none of them a control.
+        members: The number of flows in the ensemble, or None for 6.
+        transform: "morph" moves events, "reweight" weights them, and "both" does both.
+        source: "data" morphs the control regions' data (the paper's Eq. 9). "simulation" corrects the simulation
+            (Eq. 10). "transfer" learns Eq. 9 on the simulation, and applies it to the data.
+        normalisation: "abcd" extrapolates the data's counts to the yield, and "simulation" their ratio to simulation.
+        bounds: (low, high) for any feature, with None for an open side. Others are read from the control regions.
+        seed: Of all that is random.
+        device: The torch device to train on, or None for a CUDA GPU if there is one.
+        progress: Called with the fraction done.
+        map_members: A function like `map`, through which the members train as separate tasks.
+
+    Returns:
+        The estimate, and the trained model. The estimate has a prediction for each signal region, with a response to
+        each of `samples.perturbations`, and the closure test if the grid allows one. It is not yet widened by any
+        non-closure.
+
+    Raises:
+        InputError: If an option is unknown, a column is missing or not finite, or a region has too few events.
     """
     features, bounds = list(dict.fromkeys(features)), bounds or {}
     check_size(regions, features)
-    _check_options({"transform": transform, "source": source, "normalisation": normalisation}, members)
+    _check_options(members, transform, source, normalisation)
     if not map_members:
         choose_device(device)
-    target = Target.of(samples, regions, features)
-    check_filled(target.events, regions, regions.control, "data", LEAST_EVENTS)
-    _check_bounds(target.events, bounds, features)
-    simulation = None
-    if source != "data" or normalisation == "simulation":
-        if samples.simulation is None:
-            raise InputError("This `source` or `normalisation` needs a sample with `role: simulation`.")
-        simulation = _simulated(samples.simulation, regions, features, "the simulation")
-    if samples.shifted and source != "simulation":
-        raise InputError("Shifted simulation is used only with `source: simulation`.")
-    systematics = {name.removesuffix("Up").removesuffix("Down") for name in samples.shifted}
-    if missing := {name + side for name in systematics for side in ("Up", "Down")} - set(samples.shifted):
-        raise InputError(f"The shifted simulation {min(missing)!r} is missing: each shift needs both Up and Down.")
-    count, rehearsal = members or _MEMBERS, held_out(regions)
-    sizes = [
-        count,
-        *[1] * (len(target.uncertainties) + (source != "data")),
-        *([min(8, -(-count // 3))] if rehearsal else []),
-    ]
-    limits = [bounds.get(name, (None, None)) for name in features]
+    # More threads gain nothing on these thin matrices, and spin on a busy machine.
+    with threadpool_limits(1, "blas"):
+        inputs = Inputs.of(samples, regions, features, simulated=source != "data" or normalisation == "simulation")
+        check_bounds(inputs, bounds)
+        perturbations, closure_layout = Perturbations.of(samples, inputs), held_out(regions)
+        options = FitOptions(
+            members=members or constants.MEMBERS,
+            bounds=[bounds.get(name, (None, None)) for name in features],
+            seed=(seed % 2**63, 0),
+            moves=transform != "reweight",
+            reweights=transform != "morph",
+            device=device,
+            map_members=map_members,
+            progress=progress,
+        )
+        nominal, from_data, closure = _trainings(options, from_data=source != "data", closure=bool(closure_layout))
+        method = _Method(source, normalisation)
 
-    def fit(
-        turn: int, data: Columns, levels: Levels, stream: int = 0, mode: tuple[str, str] = (source, transform)
-    ) -> Stages:
-        """One of the trainings in `sizes`, each with its part of the progress bar."""
-
-        def report(done: float) -> None:
-            progress((sum(sizes[:turn]) + done * sizes[turn]) / sum(sizes))
-
-        training = Training(sizes[turn], mode[1], limits, (seed % 2**63, stream), device, map_members, report)
-        return Stages.fit(data, simulated(levels.coarse), levels, features, mode[0], training)
-
-    def simulated(layout: Regions) -> Columns | None:
-        return None if simulation is None else in_cells(simulation, layout, layout.used)
-
-    def count_yields(data: Target, layout: Regions) -> tuple[Levels, Mapping[str, Normalisation]]:
-        ratio_to = simulated(layout)
-        levels = Levels.choose(layout, data.events, ratio_to)
-        return levels, normalise(data, levels, refined=True, simulation=ratio_to if normalisation != "abcd" else None)
-
-    levels, yields = count_yields(target, regions)
-    stages = fit(0, target.events, levels)
-    model = stages.model(target.events, yields)
-    shapes = {name: stages.pool.shape(each, _ROWS) for name, each in yields.items()}
-    estimate = _with_plots(Estimate({}), stages, model, target, yields)
-    for turn, (nuisance, (_, size)) in enumerate(target.uncertainties.items(), 1):
-        # Subtracting less is always possible, and a large step stands clear of the retraining's noise.
-        sigmas = -min(3, 0.9 / size)
-        stages = fit(turn, {**target.events, WEIGHT: target.varied(nuisance, sigmas)}, levels)
-        for name, shape in shapes.items():
-            copy = stages.pool.counterpart(shape, yields[name], sigmas)
-            shapes[name] = replace(shape, varied={**shape.varied, nuisance.name: copy})
-    if source != "data":
-        stages = fit(len(target.uncertainties) + 1, target.events, levels, mode=("data", "both"))
-    predictions = {}
-    for name, shape in shapes.items():
-        shifted = _shifted(samples.shifted, model, name)
-        total = _with_shifts(yields[name].total, shifted) if normalisation != "abcd" else yields[name].total
+        yields = method.yields(inputs, perturbations)
+        estimate, model = method.predict(inputs, yields, perturbations, nominal)
         if source != "data":
-            # No control region can test what simulation adds to the data's own trend.
-            shares = yields[name].by_cell(levels.fine.size)
-            shape = replace(shape, alternative=stages.pool.sample(shares, _ROWS)[1])
-        predictions[name] = Prediction(total, replace(shape, shifted=shifted))
-    closures = []
-    del stages  # The rehearsal needs the memory.
-    if rehearsal:
-        layout, tests_yield = rehearsal
-        [(label, cells)], known = layout.signal.items(), target.within(layout, layout.control)
-        levels, yields = count_yields(known, layout)
-        shape = fit(len(sizes) - 1, known.events, levels, stream=1).pool.shape(yields[label], _CLOSURE_ROWS)
-        observed = target.within(layout, cells).output(features)
-        closures.append(Closure(label, Prediction(yields[label].total, shape), observed, tests_yield))
-    return replace(estimate, predictions=predictions, closures=tuple(closures)), model
+            estimate = _with_data_only_alternative(estimate, inputs, yields, from_data)
+        if closure_layout:
+            estimate = replace(estimate, closures=(method.closure_test(inputs, *closure_layout, closure),))
+    return estimate, model
 
 
-def _check_options(options: Mapping[str, str], members: int | None) -> None:
-    for key, value in options.items():
-        if value not in _CHOICES[key]:
-            raise InputError(f"`{key}` cannot be {value!r}. {suggest(value, _CHOICES[key])}")
+@dataclass(frozen=True)
+class _Method:
+    """The steps that the signal regions and the closure test share."""
+
+    source: Source
+    normalisation: Normalisation
+
+    def yields(self, inputs: Inputs, perturbations: Perturbations | None = None) -> Mapping[str, RegionYield]:
+        """Each signal region's yield and its division among the refined cells, from extended ABCD."""
+        simulation = inputs.simulation if self.normalisation == "simulation" else None
+        given = perturbations.given if perturbations else None
+        return normalise(inputs.data, inputs.grid, refined=True, simulation=simulation, perturbations=given)
+
+    def predict(
+        self, inputs: Inputs, yields: Mapping[str, RegionYield], perturbations: Perturbations, options: FitOptions
+    ) -> tuple[Estimate, Model]:
+        """Train the flows on the control regions, and send their source into each signal region."""
+        chain = fit_chain(inputs, self.source, options, perturbations)
+        sampler, predictions = Sampler(chain), {}
+        for name, each in yields.items():
+            shape = sampler.shape(each, constants.PREDICTED_ROWS)
+            prediction = Prediction(each.total, shape, responses(sampler, each, perturbations))
+            predictions[name] = prediction.with_systematics(perturbations.systematics)
+        cell_yields = _cell_yields(inputs, yields)
+        model = model_of(chain, {name: each.by_cell(len(cell_yields)) for name, each in yields.items()}, cell_yields)
+        return with_diagnostics(Estimate(predictions), sampler, model, cell_yields), model
+
+    def closure_test(self, inputs: Inputs, layout: Regions, tests_yield: bool, options: FitOptions) -> Closure:
+        """Predict the control region that `layout` holds out, from the others alone."""
+        [(label, cells)], known = layout.signal.items(), inputs.within(layout)
+        normalisation = self.yields(known)[label]
+        shape = Sampler(fit_chain(known, self.source, options)).shape(normalisation, constants.CLOSURE_ROWS)
+        observed = inputs.data.within(layout, cells).output(inputs.columns)
+        return Closure(label, Prediction(normalisation.total, shape), observed, tests_yield)
+
+
+def _with_data_only_alternative(
+    estimate: Estimate, inputs: Inputs, yields: Mapping[str, RegionYield], options: FitOptions
+) -> Estimate:
+    """Count the distance to a prediction from the data alone as an uncertainty.
+
+    No control region can test what the simulation adds to the data's own trend.
+    """
+    sampler, predictions = Sampler(fit_chain(inputs, "data", options)), {}
+    for name, prediction in estimate.predictions.items():
+        assert isinstance(prediction.shape, EnsembleShape)
+        events = sampler.sample(yields[name].by_cell(inputs.grid.fine.size), constants.PREDICTED_ROWS)[1]
+        predictions[name] = replace(prediction, shape=replace(prediction.shape, alternative=events))
+    return replace(estimate, predictions=predictions)
+
+
+def _trainings(options: FitOptions, *, from_data: bool, closure: bool) -> list[FitOptions]:
+    """The options of the nominal, the data-only and the closure training, each with its part of the progress."""
+    trainings = [
+        options,
+        replace(options, members=int(from_data), moves=True, reweights=True),
+        replace(options, members=closure * min(8, -(-options.members // 3)), seed=(options.seed[0], 1)),
+    ]
+    sizes = [each.members for each in trainings]
+    return [
+        replace(each, progress=partial(report_part, options.progress, sum(sizes[:turn]), sizes[turn], sum(sizes)))
+        for turn, each in enumerate(trainings)
+    ]
+
+
+def _cell_yields(inputs: Inputs, yields: Mapping[str, RegionYield]) -> Floats:
+    """The yield of each refined cell: observed in the control regions, and predicted in the signal regions."""
+    totals = cell_sums(inputs.grid, inputs.data.events)
+    for each in yields.values():
+        totals[each.cells] = each.shares * each.total.value
+    return totals
+
+
+def _check_options(members: int | None, transform: str, source: str, normalisation: str) -> None:
+    given = {
+        "transform": (transform, get_args(Transform)),
+        "source": (source, get_args(Source)),
+        "normalisation": (normalisation, get_args(Normalisation)),
+    }
+    for key, (value, choices) in given.items():
+        if value not in choices:
+            raise InputError(f"`{key}` cannot be {value!r}. {suggest(value, choices)}")
     if members is not None and members < 1:
         raise InputError(f"`members` must be at least 1, not {members}.")
-
-
-def _check_bounds(events: Columns, bounds: Mapping[str, Bounds], features: Sequence[str]) -> None:
-    for name, (low, high) in bounds.items():
-        if name not in features:
-            raise InputError(f"There are bounds for {name!r}, which is not a feature. {suggest(name, features)}")
-        values = events[name]
-        if outside := (0 if low is None else (values < low).sum()) + (0 if high is None else (values > high).sum()):
-            raise InputError(f"{outside} control-region events have {name!r} outside its bounds [{low}, {high}].")
-
-
-def _simulated(table: Columns, regions: Regions, features: Sequence[str], sample: str) -> Columns:
-    table = needed_columns(in_cells(table, regions, regions.used), [*features, *regions.edges], sample)
-    check_filled(table, regions, regions.used, sample, LEAST_EVENTS)
-    return table
-
-
-def _corrected(model: Model, table: Columns) -> Columns:
-    result = model.apply(table)
-    return {**result, WEIGHT: result[WEIGHT] * weights(table)}
-
-
-def _shifted(tables: Mapping[str, Columns], model: Model, region: str) -> dict[str, tuple[Columns, Columns]]:
-    """Each systematic's up and down simulation in the signal region, corrected."""
-
-    def corrected(name: str) -> Columns:
-        table = in_cells(tables[name], model.regions, model.regions.signal[region])
-        return _corrected(model, needed_columns(table, model.inputs, name))
-
-    return {name[:-2]: (corrected(name), corrected(f"{name[:-2]}Down")) for name in tables if name.endswith("Up")}
-
-
-def _with_shifts(total: Yield, shifted: Mapping[str, tuple[Columns, Columns]]) -> Yield:
-    rates = {
-        Nuisance.systematic(name): Rate.symmetric(float(weights(up).sum() - weights(down).sum()) / 2 / total.value)
-        for name, (up, down) in shifted.items()
-    }
-    return Yield(total.value, {**total.rates, **rates})
-
-
-def _with_plots(
-    estimate: Estimate, stages: Stages, model: Model, target: Target, yields: Mapping[str, Normalisation]
-) -> Estimate:
-    """The model in each control region, and each feature's map there and in the signal regions."""
-    levels, regions = stages.levels, stages.levels.coarse
-    counts = cell_sums(levels, target.events)
-    for each in yields.values():
-        counts[each.cells] = each.shares * each.total.value
-    rows = max(5000, min(_PLOTTED_ROWS, 10 * _PLOTTED_ROWS // len(regions.used)))
-    fitted, maps = {}, {name: dict[str, Floats]() for name in stages.features}
-    for cell in regions.used:
-        shares = counts * (levels.parents == cell)
-        if stages.corrects:
-            before = take(in_cells(stages.inputs, regions, [cell]), slice(rows))
-            after = _corrected(model, before)
-        else:
-            before, after = stages.pool.sample(shares / shares.sum(), rows)
-        if cell in regions.control:
-            fitted[regions.label(cell)] = scaled(after, shares.sum() / weights(after).sum())
-        for name in stages.features:
-            maps[name][regions.label(cell)] = _quantile_curves(before[name], after[name])
-    source = take({name: stages.inputs[name] for name in (*stages.features, *regions.edges, WEIGHT)}, slice(5 * rows))
-    losses = [fit.losses for fit in stages.trained[-1].fits]
-    steps = max(map(len, losses))
-    curves = np.array([np.pad(each, (0, steps - len(each)), "edge") for each in losses]).T
-    return replace(
-        estimate, fitted=fitted, source=source, diagnostics=FlowDiagnostics(np.arange(float(steps)), curves, maps)
-    )
-
-
-def _quantile_curves(before: Floats, after: Floats) -> Floats:
-    count = min(30, len(before))
-    groups = np.argsort(before[: len(before) // count * count]).reshape(count, -1)
-    return np.vstack([np.median(before[groups], axis=1), np.quantile(after[groups], [0.16, 0.5, 0.84], axis=1)])

@@ -7,40 +7,70 @@ from typing import Any
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, Floats, length, matrix, scramble, take
+from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, Floats, length, matrix, take, weights
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.flow.morph import Morph
+from coffea_abcdnn.flow import constants
+from coffea_abcdnn.flow.ensemble import FlowEnsemble
+from coffea_abcdnn.methods.abcdnn.chain import FlowChain, as_events
+from coffea_abcdnn.methods.abcdnn.randomness import assign, row_hashes, uniforms
 from coffea_abcdnn.storage.files import Location
 
-__all__ = ["Model", "assign"]
+__all__ = ["Model", "model_of"]
+
+_SCALE_EVENTS, _LEAST_SCALE_EVENTS = 100_000, 2000  # to normalise a cell's weights: over the ensemble, and a member
 
 
 @dataclass(frozen=True)
 class Model:
     """Either a map from control-region data to the signal regions (Eq. 9), or a correction of simulation (Eq. 10).
 
-    `shares` divides each signal region among the cells of `fine`, and is empty for a correction.
-    `scales` (members, cells) normalises each destination, and `source_scales` weights each origin.
+    `estimate_abcdnn` and `Model.load` make one. It holds every constant that its output depends on.
+
+    Attributes:
+        features: The columns that it morphs.
+        regions: The user's grid.
+        refined: The finer grid that the flow works on.
+        ensemble: The trained flows.
+        shares: For each signal region, the share of its yield in each refined cell. It is empty for a correction.
+        even_share: The share of the rows that are sent evenly to a signal region's cells, whatever their yields.
+        scales: (members, cells): the factor that normalises the weights of the events sent to each cell.
+        source_scales: A factor on an event's weight, by the cell that it comes from.
     """
 
     features: tuple[str, ...]
     regions: Regions
-    fine: Regions
-    morph: Morph
+    refined: Regions
+    ensemble: FlowEnsemble
     shares: Mapping[str, Floats]
+    even_share: float
     scales: Floats
     source_scales: Floats
 
     @classmethod
     def load(cls, location: Location) -> "Model":
-        """From a path or URL. Loading runs no code from the file."""
+        """Read a saved model. Loading runs no code from the file.
+
+        Args:
+            location: The path or URL of a `model.safetensors`.
+
+        Returns:
+            The model.
+
+        Raises:
+            InputError: If the file cannot be read, is damaged, or holds something else.
+        """
         model = storage.load(location, "model")
         if not isinstance(model, cls):
             raise InputError(f"{location} is not a saved model.")
         return model
 
     def save(self, location: Location) -> None:
+        """Write the model as one file, which appears whole or not at all.
+
+        Args:
+            location: A path or URL.
+        """
         storage.save(location, self, "model")
 
     @property
@@ -49,33 +79,56 @@ class Model:
         return tuple(dict.fromkeys([*self.features, *self.regions.edges]))
 
     def apply(self, columns: Any, region: str | None = None) -> Columns:
-        """The morphed features and a `weight` factor, row for row, for a mapping or record array of columns.
+        """Morph events, row for row.
 
-        Eq. 9 sends control-region events to the signal `region`; a correction keeps each event in its own.
-        Other rows, and rows with None or NaN, come back as NaN with weight 0, so nothing is unblinded.
-        Each row goes through one member, chosen by `run`, `luminosityBlock` and `event` where they are
-        given and else by its features, so that results do not depend on chunking.
+        Eq. 9 sends control-region events to a signal region; a correction keeps each event in its own region. Each
+        row goes through one member, chosen by `run`, `luminosityBlock` and `event` where they are given and else by
+        its features, so that results do not depend on chunking.
+
+        Args:
+            columns: A mapping or an awkward record array with each of `inputs`, as one number for each event.
+            region: The signal region to send events to. It may be left out if there is only one, or for a correction.
+
+        Returns:
+            The morphed features, and as `weight` a factor for each event's weight. Moved features are float32, unless
+            that would blur them. Rows in any other region, and rows with None or NaN, come back as NaN with the
+            factor 0, so nothing is unblinded.
+
+        Raises:
+            InputError: If a column is missing or jagged, or `region` names no signal region.
         """
-        table = _numpy_columns(columns, self.inputs)
-        allowed = self.fine.control if self.shares else self.fine.used
-        cells, raw = self.fine.cells(table), matrix(table, self.features)
+        table, shares = _numpy_columns(columns, self.inputs), self._shares(region)
+        cells, raw = self.refined.cells(table), matrix(table, self.features)
+        allowed = self.refined.control if self.shares else self.refined.used
         valid = np.flatnonzero(np.isin(cells, allowed) & np.isfinite(raw).all(axis=1))
         keys = [name for name in IDENTITY if name in table] if "event" in table else self.features
-        noise, pick, choice = _uniforms(take({name: table[name] for name in keys}, valid), 3)
-        result = np.full(raw.shape, np.nan, np.float32 if self.morph.moves else raw.dtype)
-        factors, members = np.zeros(length(table)), (choice * len(self.morph.members)).astype(int)
-        shares, points = self._shares(region), self.morph.warp.forward(raw[valid], noise)
+        hashes = row_hashes(take({name: table[name] for name in keys}, valid))
+        morphed, factors = self._morph(raw[valid], cells[valid], hashes, shares)
+        result = {}
+        for name, values in zip((*self.features, WEIGHT), (*morphed, factors), strict=True):
+            result[name] = np.full(length(table), 0 if name == WEIGHT else np.nan, values.dtype)
+            result[name][valid] = values
+        return result
+
+    def _morph(self, raw: Floats, origins: Array, hashes: Array, shares: Floats | None) -> tuple[list[Array], Floats]:
+        """Each feature and the weight factor of valid rows. With no `shares`, each stays in its cell."""
+        ensemble, (noise, pick, choice) = self.ensemble, uniforms(hashes, 3)
+        points, members = ensemble.preprocessor.forward(raw, noise), (choice * len(ensemble.members)).astype(int)
+        images, factors = np.empty(raw.shape), np.empty(len(raw))
         for member in np.flatnonzero(np.bincount(members)).tolist():
             own = np.flatnonzero(members == member)
-            origins = cells[valid[own]]
-            rows, destinations, chance = assign(origins, shares, pick[own], moves=self.morph.moves)
-            moved, weight = self.morph.run(member, points[own[rows]], origins[rows], destinations)
-            weight *= self.scales[member, destinations] / chance
-            factors[valid[own]] = np.bincount(rows, weight, len(own)) * self.source_scales[origins]
-            result[valid[own]] = self.morph.warp.inverse(moved) if self.morph.moves else raw[valid[own]]
-        return {**dict(zip(self.features, np.ascontiguousarray(result.T), strict=True)), WEIGHT: factors}
+            pairs, cells, chances = np.arange(len(own)), origins[own], np.ones(len(own))
+            if shares is not None:
+                pairs, cells, chances = assign(shares, pick[own], self.even_share, one_cell=ensemble.moves)
+            moved, weight = ensemble.morph(member, points[own[pairs]], origins[own[pairs]], cells)
+            factors[own] = np.bincount(pairs, weight * self.scales[member, cells] / chances, len(own))
+            if ensemble.moves:
+                images[own] = moved
+        morphed = ensemble.preprocessor.inverse(images) if ensemble.moves else list(raw.T)
+        return morphed, factors * self.source_scales[origins]
 
     def _shares(self, region: str | None) -> Floats | None:
+        """The named signal region's shares, or None for a correction."""
         if not self.shares:
             return None
         if region is None and len(self.shares) == 1:
@@ -85,24 +138,41 @@ class Model:
         return self.shares[region]
 
 
-def assign(origins: Array, shares: Floats | None, pick: Floats, *, moves: bool) -> tuple[Array, Array, Floats]:
-    """Pairs of a row and a cell to send it to, and the chance that the pair had of being chosen.
+def model_of(chain: FlowChain, shares: Mapping[str, Floats], yields: Floats) -> Model:
+    """A chain's last flow, with weights that take the data to the predicted yield, or the simulation to the data's.
 
-    With no `shares` each row stays in its cell. A moved row goes to one cell, drawn by the uniform `pick`
-    with rare cells favoured, since they fill the tails. A row that is only reweighted goes to all.
+    Args:
+        chain: The trained flows.
+        shares: For each signal region, the share of its yield in each refined cell.
+        yields: The observed or predicted yield of each refined cell.
     """
-    rows = np.arange(len(origins))
-    if shares is None:
-        return rows, origins, np.ones(len(rows))
-    cells = np.flatnonzero(shares)
-    if not moves:
-        return np.tile(rows, len(cells)), np.repeat(cells, len(rows)), np.ones(len(rows) * len(cells))
-    chances = 0.8 * shares[cells] / shares.sum() + 0.2 / len(cells)
-    chosen = np.searchsorted(np.cumsum(chances)[:-1], pick)
-    return rows, cells[chosen], chances[chosen]
+    grid, ensemble, generator = chain.inputs.grid, chain.fits[-1].ensemble, np.random.default_rng(0)
+    events = as_events(chain.applied, chain.inputs.features, grid.fine)
+    weight = weights(chain.applied) * chain.cell_factors[events.cells]
+    scales = np.zeros((len(ensemble.members), grid.fine.size))
+    for cell in grid.fine.used if chain.corrects else np.flatnonzero(sum(shares.values())).tolist():
+        rows = np.flatnonzero(events.cells == cell) if chain.corrects else np.arange(len(weight))
+        rows = rows[: max(_LEAST_SCALE_EVENTS, _SCALE_EVENTS // len(scales))]
+        total = chain.applied_sums[cell] if chain.corrects else chain.applied_sums @ chain.cell_factors
+        if total > 0:
+            points = ensemble.preprocessor.forward(events.points[rows], generator.random(len(rows)))
+            for member in range(len(scales)):
+                factors = ensemble.morph(member, points, events.cells[rows], np.full(len(rows), cell))[1]
+                scales[member, cell] = yields[cell] / total / np.average(factors, weights=weight[rows])
+    return Model(
+        chain.inputs.features,
+        grid.coarse,
+        grid.fine,
+        ensemble,
+        {} if chain.corrects else shares,
+        constants.EVEN_CELL_SHARE,
+        scales,
+        chain.cell_factors,
+    )
 
 
 def _numpy_columns(columns: Any, names: tuple[str, ...]) -> Columns:
+    """The named columns and any that identify the events, as flat arrays with NaN for None."""
     import awkward as ak
 
     known = ak.fields(columns) if isinstance(columns, ak.Array) else list(columns.keys())
@@ -120,14 +190,3 @@ def _numpy_columns(columns: Any, names: tuple[str, ...]) -> Columns:
     if len({len(values) for values in table.values()}) > 1:
         raise InputError("The columns differ in length.")
     return table
-
-
-def _uniforms(keys: Columns, count: int) -> list[Floats]:
-    """Uniform numbers that depend on each row's values alone."""
-    state, numbers = np.zeros(length(keys), np.uint64), []
-    for values in keys.values():
-        state = scramble(state ^ values.astype(np.float64).view(np.uint64))
-    for _ in range(count):
-        state = scramble(state)
-        numbers.append((state >> np.uint64(11)) / 2.0**53)
-    return numbers

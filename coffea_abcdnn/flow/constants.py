@@ -1,0 +1,141 @@
+"""The tuned numbers of the flow and of its training, each with its reason.
+
+They act only while a model is trained. Those that its output depends on are copied into the model.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The constants of the network's formula, which `network` gives. A saved model holds its own.
+
+    Attributes:
+        units: K, the number of sigmoids for each feature.
+        steepness: a, their common slope.
+        reach: Their centres cₖ are evenly spaced from −reach to +reach.
+        bias_amplitude: A, the size of each cosine pattern of their biases.
+        modes: How many of a feature's modes (shift, log scale, then the bias patterns) depend on the conditioner's
+            constant input, on its linear inputs and on its hidden units.
+        sparse_modes: The same, with more than `few_features` features.
+        few_features: See `sparse_modes`.
+        soft_clamp: L, at which the linear inputs L tanh(z/L) level off.
+        swish_slope: γ, in the hidden units' activation.
+        swish_variance: v, the variance of a hidden unit's argument that is assumed to centre the unit.
+        hard_clamp: Inputs z are held within ± this.
+        table_steps: Entries for each unit of z, in the table that inverts the untrained sigmoids.
+    """
+
+    units: int
+    steepness: float
+    reach: float
+    bias_amplitude: float
+    modes: tuple[int, int, int]
+    sparse_modes: tuple[int, int, int]
+    few_features: int
+    soft_clamp: float
+    swish_slope: float
+    swish_variance: float
+    hard_clamp: int
+    table_steps: int
+
+
+class Phase(NamedTuple):
+    """A run of Gauss-Newton steps.
+
+    Attributes:
+        jacobian_events: Source events for each cell's Jacobian.
+        residual_events: Source events for each cell's residual, as a multiple of the target's effective events.
+        linearise_at: The steps before which the Jacobians are computed anew.
+        least_steps: The fewest steps.
+        most_steps: The most.
+        tolerance: A member stops once a step moves χ² by less than this for each coefficient that the data fix.
+    """
+
+    jacobian_events: int
+    residual_events: float
+    linearise_at: tuple[int, ...]
+    least_steps: int
+    most_steps: int
+    tolerance: float
+
+
+# --- Preprocessing
+
+PREPROCESSING_EVENTS = 100_000  # enough to place the quantiles of a coordinate, and quick to sort
+QUANTILE_KNOTS = 61  # of a quantile map: about one for each 0.1σ
+POLE_MARGIN = 1e-3  # standard deviations between a bound and its logarithm's pole: an event on the bound stays finite
+# Another coordinate replaces the natural one only if 1.3 χ² + 30 is below the natural χ², so that noise cannot choose.
+COORDINATE_HANDICAP = (1.3, 30.0)
+SPIKE_REACH = 6.0  # standard deviations within which a spike's events are spread: beyond, Φ rounds to 0 or 1
+NOISE_DIGITS = (1009.0, 37.31)  # far apart and incommensurate, so that the features' dequantisation is independent
+
+# --- The network
+
+ARCHITECTURE = Architecture(
+    units=8,  # with these three, neighbouring sigmoids overlap and together cover ±3σ
+    steepness=1.6,
+    reach=3.0,
+    bias_amplitude=2.0,
+    modes=(5, 5, 2),  # three bias patterns change a feature's skewness and tails
+    sparse_modes=(5, 2, 1),  # the parameter count is quadratic in the features, and a step is cubic in that
+    few_features=6,
+    soft_clamp=4.0,  # so that a stray event cannot take an extreme weight or scale
+    swish_slope=1.5,
+    swish_variance=0.5,
+    hard_clamp=50,  # float32 sigmoids underflow soon after
+    table_steps=100,
+)
+HIDDEN_UNITS = 18  # of the conditioner, shared among the features, with 2 to 8 for each
+WEIGHT_FEATURES, WEIGHT_FEATURES_ALONE = 48, 160  # a weight with no flow to share the work needs more
+WEIGHT_FREQUENCIES = (0.5, 1.1)  # in 1/σ: the weight is kept smoother than the MMD's kernel
+
+# --- The prior. Widths are first guesses, in units of the features' spread: the evidence then rescales them.
+
+FLOW_WIDTHS = (0.3, 0.07, 0.03, 0.015, 0.008, 0.005)  # by roughness: a shift is expected to be the largest change
+WEIGHT_WIDTHS = (0.03, 0.009, 0.0015)  # linear, slow and fast: small, so that the flow does what it can first
+WEIGHT_WIDTHS_ALONE = 20.0  # how much wider they start when there is no flow
+# Against a control's own slope. The method assumes that the controls act nearly additively.
+SPLINE_WIDTH, INTERACTION_WIDTH, SIGNAL_REGION_WIDTH = 0.3, 0.05, 0.02
+CORRECTION_SLOPES = 0.1  # a correction of simulation is expected to be much the same in all regions
+INTERACTION_FIRMNESS = 8.0  # measured coefficients that it takes to move an interaction's width: few cells test one
+EXTRAPOLATION_SPREAD = 0.5  # the learned widths err on the wide side: toys cover at 68% with half of them
+
+# --- The MMD and its minimisation
+
+MMD_FREQUENCIES = (0.4, 2.5)  # in 1/σ: from the mean's shift down to structure half a standard deviation wide
+MMD_RIDGE = 1e-3  # added to the covariance of the random features, most of whose directions are nearly empty
+PHASES = (
+    Phase(4096, 0, (0, 1, 3, 5, 7, 9), 3, 12, 1.0),  # far from the minimum, few events show the way
+    Phase(16384, 5, (0,), 3, 8, 0.1),  # near it the Jacobian hardly changes, and the source's noise must be small
+)
+LEAST_RESIDUAL_EVENTS = 20_000
+MOST_SOURCE_EVENTS = 400_000  # bounds the memory, and leaves 0.7% of noise in a bin of 5%
+STEP_FRACTIONS = (1.0, 0.4, 0.15, 0.05)  # of a step, tried in turn until the loss falls
+STEP_SLACK = 1.02
+BOOTSTRAP_REPLICAS, PRIOR_DRAWS = 32, 16  # over the whole ensemble: each error is then known to 13% and 18%
+FARTHEST_REWEIGHTING = 1.5  # standard deviations: beyond it, about a tenth of the events carry the weight
+
+# --- Residual weights
+
+RESIDUAL_BINS = 16  # quantile bins: a little finer than the MMD resolves
+RESIDUAL_EVIDENCE = 2.0  # the log Bayes factor over noise alone that a feature needs to get weights
+RESIDUAL_CHANCE, SPIKE_CHANCE = 0.25, 0.9  # the prior probability that a bin needs a weight: most spikes do
+
+# --- Making events
+
+EVEN_CELL_SHARE = 0.2  # of the rows, sent evenly to a signal region's cells: its rare cells fill the tails
+MEMBERS = 6  # by default: the noise of training is then well below that of the data
+PREDICTED_ROWS, CLOSURE_ROWS = 1_000_000, 400_000  # far more than the source has effective events
+LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
+ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take twice the nominal's memory
+# A variation is amplified until it moves events by this many standard deviations, where it is still linear.
+VARIATION_DISTANCE, MOST_VARIATION_GAIN = 0.12, 5.0
+
+# --- Responses to perturbations
+
+RESPONSE_EVENTS = 16_000  # of a perturbation, in each cell and in the pool: its smooth effect is then known to 1%
+RESPONSE_ROWS = 40_000  # predicted events that carry the responses
+ARRIVAL_ROWS = (10_000, 40_000)  # images of a perturbation's own events: of one sign, and if they nearly cancel
+RESPONSE_STEP = 0.15  # standard deviations, to each side of a central difference: its bias is 0.15²/6 for a Gaussian

@@ -1,0 +1,167 @@
+"""Perturbations of the samples, as the signed events that they add to the data and to the simulation."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coffea_abcdnn.core.columns import (
+    IDENTITY,
+    WEIGHT,
+    Array,
+    Columns,
+    Floats,
+    concatenate,
+    length,
+    scaled,
+    take,
+    weights,
+)
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.nuisance import SIDES, Nuisance, normalisation, split_side
+from coffea_abcdnn.core.samples import Perturbation, Samples
+from coffea_abcdnn.methods.abcd.normalisation import cell_sums
+from coffea_abcdnn.methods.abcd.target import check_filled, in_cells, needed_columns
+from coffea_abcdnn.methods.abcdnn.inputs import Inputs
+from coffea_abcdnn.methods.abcdnn.randomness import row_hashes, uniforms
+
+__all__ = ["Perturbations", "SignedEvents"]
+
+_HASH = "\0hash"  # a column that no user's can be
+
+
+@dataclass(frozen=True)
+class SignedEvents:
+    """Events with signed weights, in which an event and its varied copy share all random choices.
+
+    Attributes:
+        table: Their features, controls and `weight`.
+        cells: Each one's cell of the refined grid.
+        hashes: A hash of each one's identity.
+    """
+
+    table: Columns
+    cells: Array
+    hashes: Array
+
+    def rows(self, rows: Array) -> "SignedEvents":
+        """The events at these positions."""
+        return SignedEvents(take(self.table, rows), self.cells[rows], self.hashes[rows])
+
+    def uniform(self, stream: int) -> Floats:
+        """A uniform number for each event. Stream 0 decides `thinned`."""
+        return uniforms(self.hashes, stream + 1)[stream]
+
+    def thinned(self, most: float, *, by_cell: bool = False) -> "SignedEvents":
+        """About `most` events at most, in all or in each cell, with weights that make up for the others.
+
+        Thinned events cannot be thinned again.
+        """
+        counts = np.bincount(self.cells)[self.cells] if by_cell else np.full(len(self.cells), len(self.cells))
+        chances = (most / counts).clip(max=1)
+        rows = np.flatnonzero(self.uniform(0) < chances)
+        kept = self.rows(rows)
+        return replace(kept, table=scaled(kept.table, 1 / chances[rows]))
+
+
+@dataclass(frozen=True)
+class Perturbations:
+    """All changes of the samples that a prediction must respond to.
+
+    Attributes:
+        given: `Samples.perturbations`, and one for each shifted simulation and each background's normalisation.
+        mirrored: Further keys, each with the key in `given` whose response it is the negative of.
+        systematics: The nuisance parameters of the shifts and normalisations, with their keys at −1σ and +1σ.
+        nominal_simulation: The simulation as the user gave it, whose rows those of a varied copy may match.
+    """
+
+    given: dict[str, Perturbation]
+    mirrored: dict[str, str]
+    systematics: dict[Nuisance, tuple[str, str]]
+    nominal_simulation: Columns | None
+
+    @classmethod
+    def of(cls, samples: Samples, inputs: Inputs) -> "Perturbations":
+        """Collect and check them. A key of `Samples.perturbations` takes the place of an implied one of that name."""
+        if samples.shifted and inputs.simulation is None:
+            raise InputError("Shifted simulation is used only where `source` or `normalisation` uses the simulation.")
+        given = {name: Perturbation(simulation=table) for name, table in samples.shifted.items()}
+        nuisances = [Nuisance.systematic(name) for name in _shift_names(samples)]
+        mirrored = {}
+        for name, background in samples.backgrounds.items():
+            if background.uncertainty:
+                nuisances.append(normalisation(name))
+                down, up = (nuisances[-1].name + side for side in SIDES)
+                given[down], mirrored[up] = Perturbation(scaled(background.events, background.uncertainty)), down
+        given |= samples.perturbations
+        for key, perturbation in given.items():
+            _check(key, perturbation, inputs)
+        return cls(
+            given,
+            {key: other for key, other in mirrored.items() if key not in given},
+            {nuisance: (nuisance.name + SIDES[0], nuisance.name + SIDES[1]) for nuisance in nuisances},
+            None if inputs.simulation is None else samples.simulation,
+        )
+
+    def added_data(self, key: str, inputs: Inputs) -> SignedEvents | None:
+        """What one perturbation adds to the control regions' data, if anything."""
+        added, fine = self.given[key].added, inputs.grid.fine
+        if added is None:
+            return None
+        # A table that names no events is taken as a sample followed by its varied copy.
+        numbers = np.arange(length(added)) % max(1, length(added) // 2)
+        return _merged(in_cells(_hashed(added, numbers, inputs.columns), fine, fine.control), inputs)
+
+    def added_simulation(self, key: str, inputs: Inputs) -> SignedEvents | None:
+        """One perturbation's varied simulation less the nominal one, if they differ.
+
+        It is first scaled to the nominal total in each cell, since a flow sees only shapes.
+        """
+        given, grid = self.given[key].simulation, inputs.grid
+        if given is None or self.nominal_simulation is None:
+            return None
+        varied, nominal = (
+            in_cells(_hashed(table, np.arange(length(table)), inputs.columns), grid.fine, grid.fine.used)
+            for table in (given, self.nominal_simulation)
+        )
+        wanted, found = cell_sums(grid, nominal), cell_sums(grid, varied)
+        factors = np.divide(wanted, found, out=np.zeros(len(found)), where=found > 0)
+        varied = scaled(varied, factors[grid.fine.cells(varied)])
+        nominal = scaled(nominal, -1.0 * (found > 0)[grid.fine.cells(nominal)])
+        return _merged(concatenate([varied, nominal]), inputs)
+
+
+def _shift_names(samples: Samples) -> list[str]:
+    """The systematics of `Samples.shifted`, each of which must have both sides."""
+    names = list(dict.fromkeys((split_side(key) or (key,))[0] for key in samples.shifted))
+    if missing := {name + side for name in names for side in SIDES} - set(samples.shifted):
+        raise InputError(f"The shifted simulation {min(missing)!r} is missing: each shift needs both Up and Down.")
+    return names
+
+
+def _check(key: str, perturbation: Perturbation, inputs: Inputs) -> None:
+    """Refuse missing or non-finite columns, and a varied simulation that leaves a region empty."""
+    regions = inputs.grid.coarse
+    if perturbation.added is not None:
+        needed_columns(in_cells(perturbation.added, regions, regions.control), inputs.columns, key)
+    if perturbation.simulation is not None and inputs.simulation is not None:
+        varied = needed_columns(in_cells(perturbation.simulation, regions, regions.used), inputs.columns, key)
+        check_filled(varied, regions, regions.used, key)
+
+
+def _hashed(table: Columns, numbers: Array, names: tuple[str, ...]) -> Columns:
+    """The named columns and weights, with a hash of each event's identity, or of `numbers` if it has none."""
+    # Simulation sometimes gives all its events one number.
+    named = "event" in table and 10 * len(np.unique(table["event"][:1000])) >= min(len(numbers), 1000)
+    hashes = row_hashes({name: table[name] for name in IDENTITY if name in table} if named else {"event": numbers})
+    return {name: np.asarray(table[name]) for name in names} | {WEIGHT: weights(table), _HASH: hashes}
+
+
+def _merged(table: Columns, inputs: Inputs) -> SignedEvents | None:
+    """With the copies of an event that differ only in weight as one row, or None if nothing is left."""
+    whole_row = row_hashes({name: table[name] for name in inputs.columns}) ^ table[_HASH]
+    _, first, inverse = np.unique(whole_row, return_index=True, return_inverse=True)
+    sums = np.bincount(inverse, table[WEIGHT], len(first))
+    left = np.flatnonzero(abs(sums) > 1e-9 * abs(table[WEIGHT][first]))
+    kept = take(table, first[left]) | {WEIGHT: sums[left]}
+    hashes = kept.pop(_HASH)
+    return SignedEvents(kept, inputs.grid.fine.cells(kept), hashes) if len(left) else None

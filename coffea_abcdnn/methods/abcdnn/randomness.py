@@ -1,0 +1,44 @@
+"""Random numbers that depend on an event alone, and the draw of the cell that it is sent to."""
+
+import numpy as np
+
+from coffea_abcdnn.core.columns import Array, Columns, Floats, length, scramble
+
+__all__ = ["assign", "row_hashes", "uniforms"]
+
+
+def row_hashes(keys: Columns) -> Array:
+    """A 64-bit hash of each row's values."""
+    state = np.zeros(length(keys), np.uint64)
+    for values in keys.values():
+        state = scramble(state ^ np.asarray(values, np.float64).view(np.uint64))
+    return state
+
+
+def uniforms(hashes: Array, count: int) -> list[Floats]:
+    """`count` independent uniform numbers in [0, 1) for each hash."""
+    numbers = []
+    for _ in range(count):
+        hashes = scramble(hashes)
+        numbers.append((hashes >> np.uint64(11)) / 2.0**53)
+    return numbers
+
+
+def assign(shares: Floats, pick: Floats, even_share: float, *, one_cell: bool = True) -> tuple[Array, Array, Floats]:
+    """Send rows to the K cells of a signal region.
+
+    Args:
+        shares: The share sₖ of the region's yield in each cell of the grid.
+        pick: A uniform number for each row.
+        even_share: ε: a row goes to cell k with the chance (1 − ε) sₖ + ε/K, which favours rare cells.
+        one_cell: If False, each row goes to every cell instead, one cell after another.
+
+    Returns:
+        For each pair of a row and a cell: the row, the cell, and the chance that the pair had.
+    """
+    rows, cells = np.arange(len(pick)), np.flatnonzero(shares)
+    if not one_cell:
+        return np.tile(rows, len(cells)), np.repeat(cells, len(rows)), np.ones(len(rows) * len(cells))
+    chances = (1 - even_share) * shares[cells] / shares.sum() + even_share / len(cells)
+    chosen = np.searchsorted(np.cumsum(chances)[:-1], pick)
+    return rows, cells[chosen], chances[chosen]
