@@ -3,7 +3,7 @@
     python benchmarks/timing.py [--most 10000000]
 
 Every run is a fresh process on one thread, so imports count. `function` is the estimate on arrays, with its
-rehearsal; `command` is the whole run from a Parquet file, with validation, fits and the report. `processor`
+closure test; `command` is the whole run from a Parquet file, with validation, fits and the report. `processor`
 applies the saved model in a coffea Runner, beside the same Runner only reading those columns.
 """
 

@@ -11,8 +11,8 @@ from coffea_abcdnn.core.samples import Background, Perturbation, Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 from coffea_abcdnn.methods.abcd.formula import extended_abcd
-from coffea_abcdnn.methods.abcd.levels import Levels
 from coffea_abcdnn.methods.abcd.normalisation import normalise
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.stencil import check_layout, held_out
 from coffea_abcdnn.methods.abcd.target import Target
 
@@ -96,7 +96,7 @@ def test_a_yields_response_is_the_derivative_of_the_formula():
 
 def yields(table, regions, **options):
     target = Target.of(Samples(table), regions, ["x"])
-    return normalise(target, Levels.choose(regions, target.events, options.get("simulation")), **options)["signal"]
+    return normalise(target, RefinedGrid.choose(regions, target.events, options.get("simulation")), **options)["signal"]
 
 
 def test_an_open_bin_lies_between_one_step_and_its_true_values():

@@ -3,7 +3,7 @@ import pytest
 
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import OUTSIDE, Regions
-from coffea_abcdnn.methods.abcd.levels import Levels
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -47,7 +47,7 @@ def test_bad_grids_are_refused(arguments, message):
 def test_levels_follow_the_true_values_of_the_control_regions_alone():
     regions = Regions.grid({"nj": [4, 5], "nb": [1, 2]})
     rows = [(4, 1)] * 900 + [(4, 2)] * 900 + [(5, 1)] * 900 + [(6, 1)] * 600 + [(8, 1)] * 200 + [(20, 9)] * 5000
-    levels = Levels.choose(regions, dict(zip(["nj", "nb"], np.array(rows).T, strict=True)))
+    levels = RefinedGrid.choose(regions, dict(zip(["nj", "nb"], np.array(rows).T, strict=True)))
     assert levels.fine.edges == {"nj": (4, 5, 6), "nb": (1, 2)}
     assert levels.positions["nj"].tolist() == [4, 5, 6.5]
     assert levels.parents.tolist() == [0, 1, 2, 3, 2, 3]

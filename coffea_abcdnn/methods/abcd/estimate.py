@@ -13,8 +13,8 @@ from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.methods.abcd.formula import product
-from coffea_abcdnn.methods.abcd.levels import Levels
 from coffea_abcdnn.methods.abcd.normalisation import normalise
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.stencil import Stencil, held_out
 from coffea_abcdnn.methods.abcd.target import Target
 
@@ -79,8 +79,8 @@ def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Bin
     """
     target = Target.of(samples, regions, binnings)
     closures = []
-    if rehearsal := held_out(regions):
-        layout, tests_yield = rehearsal
+    if closure_layout := held_out(regions):
+        layout, tests_yield = closure_layout
         [(label, cells)] = layout.signal.items()
         prediction = predict_by_bin(target.within(layout, layout.control), layout, binnings)[label]
         closures.append(Closure(label, prediction, target.within(layout, cells).output(binnings), tests_yield))
@@ -88,12 +88,12 @@ def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Bin
 
 
 def predict_by_bin(target: Target, regions: Regions, binnings: Mapping[str, Binning]) -> dict[str, Prediction]:
-    levels = Levels.choose(regions, target.events)
+    grid = RefinedGrid.choose(regions, target.events)
     predictions = {}
-    for name, normalisation in normalise(target, levels, refined=False).items():
+    for name, normalisation in normalise(target, grid, refined=False).items():
         cells = regions.signal[name]
         powers = np.array([Stencil.of(regions, cell).powers(regions) for cell in cells])
-        shares = np.bincount(levels.parents[normalisation.cells], normalisation.shares)[list(cells)]
+        shares = np.bincount(grid.parents[normalisation.cells], normalisation.shares)[list(cells)]
         shape = AbcdShape(target, regions, powers, np.asarray(shares * normalisation.total.value, np.float64), {})
         donors = target.within(regions, np.flatnonzero((powers > 0).any(axis=0))).output(binnings)
         goals = [shape.template(binning).values for binning in binnings.values()]

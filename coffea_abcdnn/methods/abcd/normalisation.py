@@ -10,7 +10,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import YIELD_EXTRAPOLATION, Nuisance, Rate, yield_statistics
 from coffea_abcdnn.core.prediction import Yield
 from coffea_abcdnn.core.samples import Perturbation
-from coffea_abcdnn.methods.abcd.levels import Levels
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.stencil import Stencil
 from coffea_abcdnn.methods.abcd.target import Target, in_cells
 from coffea_abcdnn.methods.abcd.yields import Extrapolation
@@ -40,15 +40,15 @@ class Normalisation:
         return np.bincount(self.cells, self.shares if values is None else values, size).astype(np.float64)
 
 
-def cell_sums(levels: Levels, table: Columns, weight: Floats | None = None) -> Floats:
+def cell_sums(grid: RefinedGrid, table: Columns, weight: Floats | None = None) -> Floats:
     """The sum of weights in each fine cell."""
-    sums = np.bincount(levels.fine.cells(table), weights(table) if weight is None else weight, levels.fine.size)
+    sums = np.bincount(grid.fine.cells(table), weights(table) if weight is None else weight, grid.fine.size)
     return sums.astype(np.float64)
 
 
 def normalise(
     target: Target,
-    levels: Levels,
+    grid: RefinedGrid,
     *,
     refined: bool,
     simulation: Columns | None = None,
@@ -61,44 +61,44 @@ def normalise(
     mean. `yield_extrapolation` is the RMS error if the truth lies anywhere between the two: the distance
     to the farther one, less its statistical part, over √3.
     """
-    counts, errors = _counts(levels, target.events)
-    varied = {name: cell_sums(levels, target.events, target.varied(name)) for name in target.uncertainties}
+    counts, errors = _counts(grid, target.events)
+    varied = {name: cell_sums(grid, target.events, target.varied(name)) for name in target.uncertainties}
     trials = np.vstack([counts, *varied.values(), *(counts + _STEP * np.diag(errors)[errors > 0])])
     simulated: list[Floats | None] = [None]
     if simulation is not None:
-        sums, errors = _counts(levels, simulation)
+        sums, errors = _counts(grid, simulation)
         simulated = [sums, *(sums + _STEP * np.diag(errors)[errors > 0])]
 
     def predict(cell: int) -> Floats:
         """Further trials vary the simulation's counts."""
         tried = [(trials, simulated[0]), *((trials[:1], reference) for reference in simulated[1:])]
-        return np.concatenate([_three_ways(levels, cell, *each, refined=refined) for each in tried], axis=1)
+        return np.concatenate([_three_ways(grid, cell, *each, refined=refined) for each in tried], axis=1)
 
-    signal = levels.coarse.signal
+    signal = grid.coarse.signal
     predicted = [np.concatenate([predict(cell) for cell in cells], axis=-1) for cells in signal.values()]
     # Signal regions share some control regions and not others. A triangular factor keeps their correlations.
     factor = np.linalg.qr(np.transpose([_slopes(each, len(varied))[0] for each in predicted])).R
     factor *= np.where(np.diag(factor) < 0, -1, 1)[:, None]
     results = {}
     for (region, cells), each, loadings in zip(signal.items(), predicted, factor.T, strict=True):
-        children = np.concatenate([np.flatnonzero(levels.parents == cell) for cell in cells])
+        children = np.concatenate([np.flatnonzero(grid.parents == cell) for cell in cells])
         rates = {yield_statistics(rank): float(rate) for rank, rate in enumerate(loadings) if rate}
         responses = {
-            key: _response(levels, cells, counts, simulated[0], perturbation, refined=refined)
+            key: _response(grid, cells, counts, simulated[0], perturbation, refined=refined)
             for key, perturbation in (perturbations or {}).items()
         }
         results[region] = replace(_summarise(each, children, rates, list(varied)), responses=responses)
     return results
 
 
-def _three_ways(levels: Levels, cell: int, trials: Floats, simulated: Floats | None, *, refined: bool) -> Floats:
+def _three_ways(grid: RefinedGrid, cell: int, trials: Floats, simulated: Floats | None, *, refined: bool) -> Floats:
     """One cell's yields from (trials, fine cells) counts, as (nominal, textbook, alternative; trials; its parts)."""
-    ways = Extrapolation(levels, cell, Stencil.of(levels.coarse, cell), simulated)
+    ways = Extrapolation(grid, cell, Stencil.of(grid.coarse, cell), simulated)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         textbook, alternative = both = np.stack([ways.textbook(trials), ways.alternative(trials)])
     if not (np.isfinite(both) & (both > 0)).all():
         raise InputError(
-            f"The yield of {levels.coarse.label(cell)} is undetermined: the counts do not fall toward this open "
+            f"The yield of {grid.coarse.label(cell)} is undetermined: the counts do not fall toward this open "
             "bin, or a background's normalisation error could empty a control region."
         )
     nominal = np.sqrt(textbook * alternative) if refined and len(ways.stencil.axes) > 1 else textbook
@@ -106,7 +106,7 @@ def _three_ways(levels: Levels, cell: int, trials: Floats, simulated: Floats | N
 
 
 def _response(
-    levels: Levels,
+    grid: RefinedGrid,
     cells: tuple[int, ...],
     counts: Floats,
     simulated: Floats | None,
@@ -117,22 +117,22 @@ def _response(
     """The change of the fine cells' yields: to first order in the added events, and whole for a varied simulation."""
 
     def predict(trials: Floats, reference: Floats | None) -> Floats:
-        return np.hstack([_three_ways(levels, cell, trials, reference, refined=refined)[0] for cell in cells])
+        return np.hstack([_three_ways(grid, cell, trials, reference, refined=refined)[0] for cell in cells])
 
     added = np.zeros_like(counts)
     if perturbation.added is not None:
-        added = cell_sums(levels, in_cells(perturbation.added, levels.fine, levels.fine.control))
+        added = cell_sums(grid, in_cells(perturbation.added, grid.fine, grid.fine.control))
     step = _STEP / max(1.0, float(np.max(abs(added) / counts.clip(min=1))))
     nominal, moved = predict(np.stack([counts, counts + step * added]), simulated)
     change: Floats = (moved - nominal) / step
     if simulated is not None and perturbation.simulation is not None:
-        varied = cell_sums(levels, in_cells(perturbation.simulation, levels.fine, levels.fine.used))
+        varied = cell_sums(grid, in_cells(perturbation.simulation, grid.fine, grid.fine.used))
         change += predict(counts[None], varied)[0] - nominal
     return change
 
 
-def _counts(levels: Levels, table: Columns) -> tuple[Floats, Floats]:
-    return cell_sums(levels, table), np.sqrt(cell_sums(levels, table, weights(table) ** 2))
+def _counts(grid: RefinedGrid, table: Columns) -> tuple[Floats, Floats]:
+    return cell_sums(grid, table), np.sqrt(cell_sums(grid, table, weights(table) ** 2))
 
 
 def _slopes(predicted: Floats, nuisances: int) -> Floats:

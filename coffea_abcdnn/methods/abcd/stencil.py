@@ -11,7 +11,7 @@ from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.methods.abcd.formula import exponents
-from coffea_abcdnn.methods.abcd.levels import bin_centres
+from coffea_abcdnn.methods.abcd.refinement import bin_centres
 
 __all__ = ["Stencil", "check_layout", "held_out"]
 
@@ -120,7 +120,7 @@ def check_layout(regions: Regions) -> None:
 
 
 def held_out(regions: Regions) -> tuple[Regions, bool] | None:
-    """The layout that best rehearses the prediction on a control region, if there is one.
+    """The layout that best tests the prediction on a control region, if there is one.
 
     The flag says whether its yield is no harder to predict than the signal region's. A formula of
     lower order, say, misses a correlation that the real prediction allows for, and would test nothing.

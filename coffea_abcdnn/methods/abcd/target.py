@@ -10,7 +10,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import Nuisance, normalisation
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
-from coffea_abcdnn.methods.abcd.levels import cell_sizes
+from coffea_abcdnn.methods.abcd.refinement import cell_sizes
 
 __all__ = ["Target", "check_filled", "in_cells", "labels", "needed_columns"]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.methods.abcd.formula import exponents
-from coffea_abcdnn.methods.abcd.levels import Levels, bin_centres
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid, bin_centres
 from coffea_abcdnn.methods.abcd.spectrum import Quadrature, Spectrum, over_bin
 from coffea_abcdnn.methods.abcd.stencil import Stencil
 
@@ -22,21 +22,21 @@ class Extrapolation:
     it, the ratio of data to simulation is extrapolated instead.
     """
 
-    levels: Levels
+    grid: RefinedGrid
     cell: int
     stencil: Stencil
     simulated: Floats | None = None
 
     @property
     def children(self) -> Array:
-        return np.flatnonzero(self.levels.parents == self.cell)
+        return np.flatnonzero(self.grid.parents == self.cell)
 
     def textbook(self, counts: Floats) -> Floats:
         """The published formula on the user's bins, shared out over the fine cells."""
         if len(self.stencil.axes) == 1:
             return self._along_one_control(counts, lower=False)
-        centres = [bin_centres(edges) for edges in self.levels.coarse.edges.values()]
-        own = [bins == chosen[-1] for bins, chosen in zip(self.levels.bins, self.stencil.bins, strict=True)]
+        centres = [bin_centres(edges) for edges in self.grid.coarse.edges.values()]
+        own = [bins == chosen[-1] for bins, chosen in zip(self.grid.bins, self.stencil.bins, strict=True)]
         positions = [at[list(bins)] for at, bins in zip(centres, self.stencil.bins, strict=True)]
         shares = np.stack([self._product(counts, self._own(child), positions) for child in self.children], -1)
         return np.asarray(shares * (self._product(counts, own, positions) / shares.sum(-1))[..., None], np.float64)
@@ -48,17 +48,17 @@ class Extrapolation:
         predicted = []
         for child in self.children:
             own = self._own(child)
-            true = zip(self.levels.positions.values(), self._groups(own), strict=True)
+            true = zip(self.grid.positions.values(), self._groups(own), strict=True)
             predicted.append(self._product(counts, own, [groups @ at / groups.sum(1) for at, groups in true]))
         return np.stack(predicted, -1)
 
     def _own(self, child: int) -> list[Array]:
-        fine = self.levels.fine
+        fine = self.grid.fine
         return [np.arange(size) == index for size, index in zip(fine.shape, fine.position(child), strict=True)]
 
     def _groups(self, own: list[Array]) -> list[Array]:
         """For each control, which fine bins make up each of the stencil's bins."""
-        parts = zip(self.levels.bins, self.stencil.bins, own, strict=True)
+        parts = zip(self.grid.bins, self.stencil.bins, own, strict=True)
         return [np.array([*(bins == index for index in chosen[:-1]), last]) for bins, chosen, last in parts]
 
     def _members(self, own: list[Array]) -> Array:
@@ -78,10 +78,10 @@ class Extrapolation:
 
     def _along_one_control(self, counts: Floats, *, lower: bool) -> Floats:
         """From the nearest fine bins: a cubic across a window, and a parabola beyond the last bin."""
-        [axis], fine = self.stencil.axes, self.levels.fine
-        edges, positions = [*list(fine.edges.values())[axis], np.inf], list(self.levels.positions.values())[axis]
-        usable = np.flatnonzero(np.isin(self.levels.bins[axis], self.stencil.bins[axis][:-1]))
-        own = np.flatnonzero(self.levels.bins[axis] == self.stencil.bins[axis][-1])[0]
+        [axis], fine = self.stencil.axes, self.grid.fine
+        edges, positions = [*list(fine.edges.values())[axis], np.inf], list(self.grid.positions.values())[axis]
+        usable = np.flatnonzero(np.isin(self.grid.bins[axis], self.stencil.bins[axis][:-1]))
+        own = np.flatnonzero(self.grid.bins[axis] == self.stencil.bins[axis][-1])[0]
         below, above = usable[usable < own], usable[usable > own]
         reach, degree = (3, 3) if len(below) and len(above) else (5, 2)
         used = np.r_[below[-reach:], above[:reach]]

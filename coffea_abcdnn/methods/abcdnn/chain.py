@@ -13,8 +13,8 @@ from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.fit import EnsembleFit, FitOptions, fit_ensemble
 from coffea_abcdnn.flow.response import AddedEvents, Change
-from coffea_abcdnn.methods.abcd.levels import cell_sizes
 from coffea_abcdnn.methods.abcd.normalisation import cell_sums
+from coffea_abcdnn.methods.abcd.refinement import cell_sizes
 from coffea_abcdnn.methods.abcdnn.inputs import LEAST_EVENTS, Inputs
 from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations, SignedEvents
 from coffea_abcdnn.methods.abcdnn.settings import Source

@@ -4,7 +4,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Columns, Floats, weighted_quantiles, weights
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.methods.abcd.levels import bin_centres
+from coffea_abcdnn.methods.abcd.refinement import bin_centres
 
 __all__ = ["ControlValues"]
 

@@ -10,7 +10,7 @@ from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.flow.preprocessor import Bounds
-from coffea_abcdnn.methods.abcd.levels import Levels
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.stencil import check_layout
 from coffea_abcdnn.methods.abcd.target import Target, check_filled, in_cells, needed_columns
 
@@ -35,7 +35,7 @@ class Inputs:
     features: tuple[str, ...]
     data: Target
     simulation: Columns | None
-    grid: Levels
+    grid: RefinedGrid
 
     @classmethod
     def of(cls, samples: Samples, regions: Regions, features: Sequence[str], *, simulated: bool) -> "Inputs":
@@ -51,13 +51,13 @@ class Inputs:
             check_filled(simulation, regions, regions.used, "the simulation", LEAST_EVENTS)
         for name in features:
             _check_resolution(data.events, name)
-        return cls(tuple(features), data, simulation, Levels.choose(regions, data.events, simulation))
+        return cls(tuple(features), data, simulation, RefinedGrid.choose(regions, data.events, simulation))
 
     def within(self, regions: Regions) -> "Inputs":
         """The same samples on another layout, which hides more of the data."""
         data = self.data.within(regions, regions.control)
         simulation = None if self.simulation is None else in_cells(self.simulation, regions, regions.used)
-        return Inputs(self.features, data, simulation, Levels.choose(regions, data.events, simulation))
+        return Inputs(self.features, data, simulation, RefinedGrid.choose(regions, data.events, simulation))
 
     @property
     def columns(self) -> tuple[str, ...]:

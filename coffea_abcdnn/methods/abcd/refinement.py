@@ -13,7 +13,7 @@ import numpy as np
 from coffea_abcdnn.core.columns import Array, Columns, Floats, column, take, weights
 from coffea_abcdnn.core.regions import Regions
 
-__all__ = ["Levels", "bin_centres", "cell_sizes"]
+__all__ = ["RefinedGrid", "bin_centres", "cell_sizes"]
 
 _LEAST_DATA, _LEAST_SIMULATED = 500, 80  # effective events in each half of a split region
 _MOST_CELLS = 16  # control cells, past which nothing more is split
@@ -21,7 +21,7 @@ _ROUNDS = 2
 
 
 @dataclass(frozen=True)
-class Levels:
+class RefinedGrid:
     """`fine` splits the bins of `coarse`. `positions` holds each control's mean value in each fine bin."""
 
     coarse: Regions
@@ -29,7 +29,7 @@ class Levels:
     positions: dict[str, Floats]
 
     @classmethod
-    def choose(cls, regions: Regions, data: Columns, simulation: Columns | None = None) -> "Levels":
+    def choose(cls, regions: Regions, data: Columns, simulation: Columns | None = None) -> "RefinedGrid":
         """Split as far as the data's control regions allow, and the simulation's signal regions too."""
         data = _controls(regions, data, regions.control)
         simulation = None if simulation is None else _controls(regions, simulation, regions.used)
