@@ -1,8 +1,8 @@
 """Distributions in the signal, held-out and control regions."""
 
 import itertools
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,42 +11,82 @@ from matplotlib.figure import Figure
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.template import Binning, Template
-from coffea_abcdnn.plots.panel import Panel, shape_alone
-from coffea_abcdnn.plots.style import GREY, ORANGE, PURPLE, RED, ratio_panels, styled
+from coffea_abcdnn.plots.panel import Panel, falls_steeply
+from coffea_abcdnn.plots.style import ORANGE, PURPLE, RED, headed, large_panel, ratio_panels, styled
 from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.control import ControlRegion, covering
 from coffea_abcdnn.validation.verdict import p_text
 
-__all__ = ["closure", "region_grid", "signal_region"]
+__all__ = ["closure", "fit_observable", "region_grid", "signal_region"]
 
 _MOST_CONTROLS = 11  # panels of a grid; hists.coffea has every region
-_MOST_SIGNALS = 3
+_SIGNAL_LINES = [(colour, style) for style in ("-", "-.", ":") for colour in (RED, PURPLE, "#1b7837")]
 _SOURCE = "#555555"
 
 
 @styled
-def signal_region(result: Assessment, region: str | None = None) -> Figure:
-    """Each feature's prediction, beside extended ABCD, the signals and, once unblinded, the data."""
-    name = result.region_name(region)
-    figure, stacks = ratio_panels(len(result.binnings))
-    for index, (pads, (feature, binning)) in enumerate(zip(stacks, result.binnings.items(), strict=True)):
-        panel = _signal_panel(pads, result, name, binning, result.templates[name][feature])
-        samples = result.signal_regions[name]
-        if feature in samples.reference:
-            reference = shape_alone(samples.reference[feature], *samples.background_templates(binning).values())
-            panel.points(reference, "Extended ABCD", ORANGE, hollow=True)
-        signals = [(key, each) for key, each in samples.signal_templates(binning).items() if each.total > 0]
-        for (key, signal), colour in zip(signals[:_MOST_SIGNALS], (RED, PURPLE, GREY), strict=False):
-            factor = 10.0 ** math.floor(math.log10(0.7 * panel.total.total / signal.total))
-            panel.line(signal.scaled(factor), key if factor == 1 else f"{key} × {factor:g}", colour)
-        panel.finish(binning.title, _title(result, name) if index == 0 else "", with_legend=index == 0)
-    return figure
+def fit_observable(
+    result: Assessment, region: str | None = None, *, signals: Sequence[str] | None = None, log: bool | None = None
+) -> Figure:
+    """The prediction of the fitted observable, large, with the signals and, once unblinded, the data.
+
+    Args:
+        result: A run's result.
+        region: The signal region, where there are several.
+        signals: The signals to draw, by default `result.shown_signals`.
+        log: Whether the scale is logarithmic. By default it is if the spectrum falls steeply.
+
+    Returns:
+        A figure of one panel.
+    """
+    name, binning = result.region_name(region), result.binnings[result.observable]
+    figure, pads = large_panel(3.7, 1.25)
+    panel = _signal_panel(pads, result, name, binning, result.templates[name][result.observable], log)
+    _draw_signals(panel, result, name, binning, signals)
+    panel.finish(binning.title, _title(result, name), with_legend=True, inside=True)
+    return headed(figure, result.label)
 
 
 @styled
-def closure(result: Assessment, region: str | None = None) -> Figure:
-    """Each feature's shape in a held-out region, by default the first, against its prediction."""
+def signal_region(
+    result: Assessment, region: str | None = None, *, signals: Sequence[str] | None = None, log: bool | None = None
+) -> Figure:
+    """Each feature's prediction, beside extended ABCD, the signals and, once unblinded, the data.
+
+    Args:
+        result: A run's result.
+        region: The signal region, where there are several.
+        signals: The signals to draw, by default `result.shown_signals`.
+        log: Whether the scales are logarithmic. By default those of steeply falling spectra are.
+
+    Returns:
+        A figure with a panel for each feature.
+    """
+    name = result.region_name(region)
+    figure, stacks = ratio_panels(len(result.binnings))
+    for index, (pads, (feature, binning)) in enumerate(zip(stacks, result.binnings.items(), strict=True)):
+        panel = _signal_panel(pads, result, name, binning, result.templates[name][feature], log)
+        if reference := result.signal_regions[name].reference.get(feature):
+            fixed = panel.total.values - result.templates[name][feature].values
+            panel.line(reference.values + fixed, "Extended ABCD", ORANGE, "--", ratio=True)
+        _draw_signals(panel, result, name, binning, signals)
+        panel.finish(binning.title, _title(result, name) if index == 0 else "", with_legend=index == 0)
+    return headed(figure, result.label)
+
+
+@styled
+def closure(result: Assessment, region: str | None = None, *, log: bool | None = None) -> Figure:
+    """Each feature's shape in a held-out region, against its prediction.
+
+    Args:
+        result: A run's result.
+        region: The held-out region, by default the first.
+        log: Whether the scales are logarithmic. By default those of steeply falling spectra are.
+
+    Returns:
+        A figure with a panel for each feature.
+    """
     usable = {held.closure.region: held for held in result.held_out if held.has_shape}
     region = region or next(iter(usable), "")
     if region not in usable:
@@ -56,15 +96,24 @@ def closure(result: Assessment, region: str | None = None) -> Figure:
     figure, stacks = ratio_panels(len(result.binnings))
     for index, (pads, (feature, binning)) in enumerate(zip(stacks, result.binnings.items(), strict=True)):
         comparison = held.compare(covering(binning, held.closure.observed))
-        panel = Panel(pads, comparison.predicted, {})
-        panel.points(comparison.observed, "Held-out data")
+        panel = Panel(pads, comparison.predicted, {}, log=log)
+        panel.points(comparison.observed, "Data")
         panel.finish(binning.title, f"{region}:  p-value {p_text(p_values[feature])}", with_legend=index == 0)
-    return figure
+    return headed(figure, result.label)
 
 
 @styled
-def region_grid(result: Assessment, feature: str) -> Figure:
-    """One feature in the signal regions and the control regions nearest to them: source, model, data and ratio."""
+def region_grid(result: Assessment, feature: str, *, log: bool | None = None) -> Figure:
+    """One feature in the signal regions and the control regions nearest to them: source, model, data and ratio.
+
+    Args:
+        result: A run's result.
+        feature: The feature's name.
+        log: Whether the scales are logarithmic. By default all are if the spectrum of the data falls steeply.
+
+    Returns:
+        A figure with a panel for each region.
+    """
     binning, regions = result.binning(feature), result.regions
     if regions is None:
         raise InputError("This result has no grid of regions.")
@@ -75,17 +124,21 @@ def region_grid(result: Assessment, feature: str) -> Figure:
     figure, stacks = ratio_panels(len(cells), columns)
     drawn = result.control_regions[0].histograms[feature]
     common = Binning(binning.observable, drawn["data"].edges)
+    if log is None:
+        log = falls_steeply(
+            sum(each.histograms[feature]["data"].values for each in controls.values()) / np.diff(common.edges)
+        )
     for cell, pads in zip(cells, stacks, strict=True):
         if cell in controls:
-            panel, title = _control_panel(pads, controls[cell], feature), controls[cell].label
+            panel, title = _control_panel(pads, controls[cell], feature, log), controls[cell].label
         else:
             name, same = signals[cell], np.array_equal(common.edges, binning.edges)
             predicted = result.templates[name][feature] if same else result.predictions[name].template(common)
-            panel, title = _signal_panel(pads, result, name, common, predicted), _title(result, name)
+            panel, title = _signal_panel(pads, result, name, common, predicted, log), _title(result, name)
             if "source" in drawn and drawn["source"].total:
-                panel.line(drawn["source"].scaled(predicted.total / drawn["source"].total), "Source", _SOURCE, "--")
+                panel.line(drawn["source"].values * predicted.total / drawn["source"].total, "Source", _SOURCE, "--")
         panel.finish(binning.title, title, with_legend=cell == cells[0] or cell in signals)
-    return figure
+    return headed(figure, result.label)
 
 
 def _nearest(controls: Sequence[ControlRegion], regions: Regions) -> list[ControlRegion]:
@@ -102,25 +155,39 @@ def _title(result: Assessment, name: str) -> str:
     return f"{where} ({'blind' if result.blind else 'unblinded'})"
 
 
-def _signal_panel(pads: Sequence[Axes], result: Assessment, name: str, binning: Binning, predicted: Template) -> Panel:
+def _signal_panel(
+    pads: Sequence[Axes], result: Assessment, name: str, binning: Binning, predicted: Template, log: bool | None
+) -> Panel:
     samples = result.signal_regions[name]
-    panel = Panel(pads, predicted, samples.background_templates(binning))
+    panel = Panel(pads, predicted, samples.background_templates(binning), log=log)
     if samples.observed is not None:
         panel.points(binning.fill(samples.observed), "Data")
     return panel
 
 
-def _control_panel(pads: Sequence[Axes], region: ControlRegion, feature: str) -> Panel:
+def _draw_signals(panel: Panel, result: Assessment, name: str, binning: Binning, chosen: Sequence[str] | None) -> None:
+    known = {signal for each in result.signal_regions.values() for signal in each.signals}
+    if unknown := [signal for signal in chosen or () if signal not in known]:
+        raise InputError(f"There is no signal {unknown[0]!r}. {suggest(unknown[0], known)}")
+    samples, shown = result.signal_regions[name], result.shown_signals if chosen is None else chosen
+    only_shown = replace(samples, signals={key: each for key, each in samples.signals.items() if key in shown})
+    templates = only_shown.signal_templates(binning)
+    for signal, (colour, style) in zip(shown, itertools.cycle(_SIGNAL_LINES)):
+        if signal in templates and templates[signal].values.max() > 0:
+            panel.signal(templates[signal].values, signal, colour, style)
+
+
+def _control_panel(pads: Sequence[Axes], region: ControlRegion, feature: str, log: bool) -> Panel:
     """A method that fits no model is shown by what it works from: the data less the fixed backgrounds."""
     histograms = region.histograms[feature]
     data = histograms["data"]
     fixed = {"Fixed backgrounds": histograms["background"]} if "background" in histograms else {}
     if "fitted" in histograms:
-        panel = Panel(pads, histograms["fitted"], fixed, "Model")
+        panel = Panel(pads, histograms["fitted"], fixed, "Model", log)
     else:
         rest = data.values - sum(each.values for each in fixed.values())
-        panel = Panel(pads, Template(data.edges, rest, np.zeros_like(rest)), fixed, "Input to the method")
+        panel = Panel(pads, Template(data.edges, rest, np.zeros_like(rest)), fixed, "Input to the method", log)
     if "source" in histograms:
-        panel.line(histograms["source"], "Source", _SOURCE, "--")
+        panel.line(histograms["source"].values, "Source", _SOURCE, "--")
     panel.points(data, "Data")
     return panel

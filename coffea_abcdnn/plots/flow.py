@@ -11,7 +11,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
 from coffea_abcdnn.plots.panel import legend
-from coffea_abcdnn.plots.style import BLUE, GREY, RED, panels, plain, styled
+from coffea_abcdnn.plots.style import BLUE, GREY, RED, headed, panels, plain, styled
 from coffea_abcdnn.validation import Assessment
 
 __all__ = ["learned_maps", "training"]
@@ -38,7 +38,14 @@ def _diagnostics(result: Assessment) -> FlowDiagnostics:
 
 @styled
 def training(result: Assessment) -> Figure:
-    """The loss against the step, for each member of the ensemble."""
+    """The loss against the step, for each member of the ensemble.
+
+    Args:
+        result: A result of the method abcdnn.
+
+    Returns:
+        A figure of one panel.
+    """
     diagnostics = _diagnostics(result)
     figure, (axes,) = panels()
     members = axes.plot(diagnostics.steps, diagnostics.losses, color=BLUE, linewidth=0.9, alpha=0.7)
@@ -54,7 +61,14 @@ def training(result: Assessment) -> Figure:
 
 @styled
 def learned_maps(result: Assessment) -> Figure:
-    """For each feature and region, the median shift of a source value, with its central 68% in signal regions."""
+    """For each feature and region, the median shift of a source value, with its central 68% in signal regions.
+
+    Args:
+        result: A result of the method abcdnn, with a model that moves events.
+
+    Returns:
+        A figure with a panel for each feature.
+    """
     maps = _diagnostics(result).maps
     if not maps:
         raise InputError("This model only reweights, so it has no maps.")
@@ -83,4 +97,4 @@ def learned_maps(result: Assessment) -> Figure:
         axes.set(xlabel=plain(f"{title} in the source"), ylabel="Shift", xmargin=0)
     pads[-1].set_axis_off()
     legend(pads[-1], entries, "center left")
-    return figure
+    return headed(figure, result.label)

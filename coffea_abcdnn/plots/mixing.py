@@ -9,7 +9,7 @@ from scipy.special import chdtri
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
 from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
-from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, panels, plain, ratio_panels, styled
+from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, headed, panels, plain, ratio_panels, styled
 from coffea_abcdnn.validation import Assessment
 
 __all__ = ["chi2_scan", "pulls", "replica_bias", "signal_survival"]
@@ -22,29 +22,37 @@ def _figures(diagnostics: MixingDiagnostics, result: Assessment) -> Iterator[Cap
             "χ² between mixed events and their own mix, against the neighbours used. The bands hold 68% and 95% "
             "of independent samples; these two share recipients, so they agree better until the mixing breaks down."
         )
-        yield "chi2", caption, chi2_scan(diagnostics)
+        yield "chi2", caption, headed(chi2_scan(diagnostics), result.label)
     if diagnostics.bias:
         caption = (
             f"The bias of mixing in the signal region, from {diagnostics.replicas} replicas mixed again. "
             "The median is taken out of the prediction. Shading shows the bootstrap errors of the quantiles."
         )
-        yield "replica_bias", caption, replica_bias(diagnostics)
+        yield "replica_bias", caption, headed(replica_bias(diagnostics), result.label)
     if len(diagnostics.pulls.bins):
         caption = (
             "Pulls outside the signal region, before and after the bias correction. "
             "If their RMS is too large to be chance, the prediction's statistical error is multiplied by α, at most 2."
         )
-        yield "pulls", caption, pulls(diagnostics)
+        yield "pulls", caption, headed(pulls(diagnostics), result.label)
     for name in (name for name in result.shown_signals if name in diagnostics.survival):
         caption = (
             f"If the data hold the signal {name}, {diagnostics.survival[name].share:.0%} of its yield in the signal "
             "region comes through mixing into the prediction. The fit's signal template is the signal less that part."
         )
-        yield f"survival_{name}", caption, signal_survival(diagnostics, name)
+        yield f"survival_{name}", caption, headed(signal_survival(diagnostics, name), result.label)
 
 
 @styled
 def chi2_scan(diagnostics: MixingDiagnostics) -> Figure:
+    """χ² per degree of freedom between mixed events and their own mix, for each pair of neighbour ranks.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+
+    Returns:
+        A figure of one panel.
+    """
     if (scan := diagnostics.scan) is None:
         raise InputError("This run has no scan of χ², which is part of the replica study: `replicas` is 0.")
     figure, (axes,) = panels(1)
@@ -62,6 +70,14 @@ def chi2_scan(diagnostics: MixingDiagnostics) -> Figure:
 
 @styled
 def replica_bias(diagnostics: MixingDiagnostics) -> Figure:
+    """The 16%, 50% and 84% points of a replica's mix less that replica, relative to the mean mix.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+
+    Returns:
+        A figure with a panel for each feature.
+    """
     if not diagnostics.bias:
         raise InputError("This run has no replica study: `replicas` is 0.")
     figure, grid = panels(len(diagnostics.bias), 2 if len(diagnostics.bias) == 4 else 3)
@@ -81,6 +97,14 @@ def replica_bias(diagnostics: MixingDiagnostics) -> Figure:
 
 @styled
 def pulls(diagnostics: MixingDiagnostics) -> Figure:
+    """(data − prediction) / error outside the signal region, before and after the bias correction.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+
+    Returns:
+        A figure with the pulls by bin, and their distribution.
+    """
     measured, binning = diagnostics.pulls, next(iter(diagnostics.binnings.values()))
     figure, (by_bin, spread) = panels(2)
     centres = ((binning.edges[1:] + binning.edges[:-1]) / 2)[measured.bins]
@@ -109,6 +133,15 @@ def pulls(diagnostics: MixingDiagnostics) -> Figure:
 
 @styled
 def signal_survival(diagnostics: MixingDiagnostics, signal: str) -> Figure:
+    """A signal in the signal region, and the rise of the prediction that it causes.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+        signal: The signal's name.
+
+    Returns:
+        A figure with a panel for each feature.
+    """
     if signal not in diagnostics.survival:
         raise InputError(f"There is no signal {signal!r}. {suggest(signal, diagnostics.survival)}")
     survival = diagnostics.survival[signal]
@@ -118,9 +151,9 @@ def signal_survival(diagnostics: MixingDiagnostics, signal: str) -> Figure:
         upper.stairs(survived, binning.edges, fill=True, color=ORANGE, label=f"Survives: {survival.share:.0%}")
         upper.stairs(injected, binning.edges, color=RED, linewidth=1.5, label=plain(f"Signal {signal}"))
         upper.set(xlim=binning.edges[[0, -1]], ylim=(None, 1.35 * upper.get_ylim()[1]), ylabel="Events")
-        shown = injected > 0.02 * injected.sum()
-        lower.plot(((binning.edges[1:] + binning.edges[:-1]) / 2)[shown], survived[shown] / injected[shown], "ko")
-        lower.axhline(survival.share, color=ORANGE, linewidth=0.8)
+        share = survived / np.where(injected > 0.02 * injected.sum(), injected, np.nan)
+        lower.stairs(share, binning.edges, baseline=None, color=ORANGE, linewidth=1.5)
+        lower.axhline(survival.share, color=GREY, linewidth=0.8)
         lower.set(xlim=binning.edges[[0, -1]], ylim=(-0.3, 1.45), xlabel=plain(binning.title), ylabel="Share")
     grid[0][0].legend(loc="upper left")
     return figure
