@@ -102,13 +102,22 @@ def combine(runs: Annotated[list[Path], typer.Argument(help="The runs' folders."
 
 
 @app.command()
-def limit(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a combination.")]) -> None:
-    """Fit the signal strength with pyhf, and set a limit."""
+def limit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a combination.")],
+    review: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SIGNAL", help="Show this signal's pulls, impacts and post-fit plots. Can be repeated."),
+    ] = None,
+    against: Annotated[str | None, typer.Option(metavar="PARAMETER", help="The x axis of the limit's figure.")] = None,
+) -> None:
+    """Set a limit on each signal, and add the fit's statistics to the report."""
     import rich
 
-    from coffea_abcdnn.fit import measure
+    from coffea_abcdnn.report.limits import write_limits
 
-    rich.print(measure(folder))
+    rich.print(statistics := write_limits(folder, review=review, against=against))
+    if statistics.report:
+        typer.echo(f"Report: {statistics.report}")
 
 
 def main() -> None:

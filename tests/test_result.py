@@ -161,9 +161,8 @@ def test_the_terminal_and_the_notebook_show_names_as_typed(result):
 
 
 def test_each_figure_is_a_pdf_and_a_function_that_leaves_the_style_alone(result, folder):
-    stems = (
-        "prediction_signal uncertainty_signal closure_1 correlations contamination regions_x regions_b_y training maps"
-    )
+    stems = "observable_signal prediction_signal uncertainty_signal closure_1 correlations contamination "
+    stems += "regions_x regions_b_y training maps"
     assert {path.stem for path in (folder / "figures").iterdir()} == set(stems.split())
     assert all(path.read_bytes().startswith(b"%PDF") for path in (folder / "figures").iterdir())
     before = dict(mpl.rcParams)
@@ -217,8 +216,8 @@ def test_the_report_works_alone_in_a_browser(folder, tmp_path):
     ]
     dom = subprocess.run(command, capture_output=True, check=True, encoding="utf-8", timeout=300).stdout
     page = json.loads(html.unescape(re.search("<pre>(.*)</pre>", dom)[1]))
-    assert page["loaded"] == [True] * 9
-    assert (page["overflow"], page["injected"], page["requests"], page["targets"]) == (0, 0, 0, [True] * 5)
+    assert page["loaded"] == [True] * 10
+    assert (page["overflow"], page["injected"], page["requests"], page["targets"]) == (0, 0, 0, [True] * 6)
     assert f"Background estimate: {MARKUP}" in page["text"]
     places = [
         page["text"].index(part) for part in ("Validation: passed", "Yields", "Uncertainty", "Closure in", "versions")

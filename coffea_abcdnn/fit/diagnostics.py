@@ -9,9 +9,10 @@ import numpy as np
 from scipy.special import chdtrc
 
 from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.fit.about import Axis
 from coffea_abcdnn.fit.asymptotics import Profile
 from coffea_abcdnn.fit.expectation import Expectation
-from coffea_abcdnn.fit.hypotheses import About, hypothesis
+from coffea_abcdnn.fit.hypotheses import hypothesis
 from coffea_abcdnn.fit.inference import Measurement, infer
 from coffea_abcdnn.fit.likelihood import Data, Fit, Likelihood
 
@@ -72,20 +73,20 @@ class PostFit:
     """One channel after the background-only fit.
 
     Attributes:
-        edges: Its bin edges, or for a bare workspace those of the bin numbers.
-        title: Its axis title.
+        axis: Its observable, or for a bare workspace the bin numbers.
         data: The counts, or None if they are Asimov data.
         backgrounds: Each sample's fitted contents.
         errors: The error of their sum, √diag(J V Jᵀ) with J = ∂λ/∂θ and the fit's covariance V.
+        total_error: The error of their sum over the bins too.
         prefit: Their sum before the fit.
         with_signal: Signal and background in the fit that `Review.impacts` describe.
     """
 
-    edges: Floats
-    title: str
+    axis: Axis
     data: Floats | None
     backgrounds: Mapping[str, Floats]
     errors: Floats
+    total_error: float
     prefit: Floats
     with_signal: Floats
 
@@ -134,7 +135,7 @@ def review(location: str | os.PathLike[str], signal: str | None = None) -> Revie
         measurement, profile = infer(likelihood, about)
         data, null, held = likelihood.observed, profile.at(0.0), (likelihood.poi,)
         ranked, injected = profile, None
-        if likelihood.asimov or profile.mu <= likelihood.lower[likelihood.poi]:  # on its bound, nothing moves μ̂
+        if measurement.asimov or profile.mu <= likelihood.lower[likelihood.poi]:  # on its bound, nothing moves μ̂
             median = measurement.expected_limits[2]
             injected = median if math.isfinite(median) else likelihood.unit
             ranked = Profile.asimov(likelihood, null, injected)
@@ -145,13 +146,13 @@ def review(location: str | os.PathLike[str], signal: str | None = None) -> Revie
         return Review(
             name,
             measurement,
-            None if likelihood.asimov else goodness_of_fit(likelihood, null, with_signal=False),
-            None if likelihood.asimov else goodness_of_fit(likelihood, profile.best, with_signal=True),
+            None if measurement.asimov else goodness_of_fit(likelihood, null, with_signal=False),
+            None if measurement.asimov else goodness_of_fit(likelihood, profile.best, with_signal=True),
             {each: without[each] for each in named},
             {each: free[each] for each in named},
             impacts(ranked),
             injected,
-            dict(_post_fit(likelihood, null, covariance, ranked.best, about)),
+            dict(_post_fit(likelihood, null, covariance, ranked.best, measurement)),
         )
 
 
@@ -224,19 +225,20 @@ def impacts(profile: Profile, most: int = _MOST_IMPACTS) -> dict[str, Impact]:
 
 
 def _post_fit(
-    likelihood: Likelihood, null: Fit, covariance: Floats, with_signal: Fit, about: About
+    likelihood: Likelihood, null: Fit, covariance: Floats, with_signal: Fit, measurement: Measurement
 ) -> Iterator[tuple[str, PostFit]]:
     templates = likelihood.templates
     fitted = Expectation(templates, null.parameters)
     jacobian = fitted.jacobian()
-    errors = np.sqrt(np.sum(jacobian @ covariance * jacobian, axis=1).clip(min=0))
     prefit, both = (likelihood.expected(each).counts for each in (likelihood.nominal, with_signal.parameters))
     for name, bins in likelihood.channels.items():
         rows = templates.row_of[templates.bin_of == bins.start]
         samples = {templates.samples[row]: fitted.entries[templates.row_of == row] for row in rows}
         backgrounds = {key: values for key, values in samples.items() if key not in likelihood.signals}
-        edges, title = np.arange(bins.stop - bins.start + 1) + 0.5, "Bin"
-        if (axis := about.channels.get(name)) and len(axis.edges) == len(edges):
-            edges, title = np.array(axis.edges), axis.title
-        data = None if likelihood.asimov else likelihood.observed.counts[bins]
-        yield name, PostFit(edges, title, data, backgrounds, errors[bins], prefit[bins], both[bins])
+        size, axis = bins.stop - bins.start, measurement.about.channels.get(name)
+        if axis is None or (len(axis.edges) - 1) * max(1, len(axis.slices)) != size:
+            axis = Axis(edges=[number + 0.5 for number in range(size + 1)], title="Bin")
+        data = None if measurement.asimov else likelihood.observed.counts[bins]
+        between = jacobian[bins] @ covariance @ jacobian[bins].T
+        errors, total_error = np.sqrt(np.diag(between).clip(min=0)), math.sqrt(max(0.0, between.sum()))
+        yield name, PostFit(axis, data, backgrounds, errors, total_error, prefit[bins], both[bins])

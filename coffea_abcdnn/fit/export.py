@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from coffea_abcdnn import storage
+from coffea_abcdnn.fit.about import LIMIT_FILES
 from coffea_abcdnn.fit.datacard import write_datacard
 from coffea_abcdnn.fit.model import Channel, build_model
 from coffea_abcdnn.fit.workspace import workspace
@@ -18,7 +19,7 @@ WORKSPACE = "workspace.json"
 
 def write_fit(channels: Sequence[Channel], folder: Path) -> None:
     """Publish the files of `stage_fit` in a user's folder."""
-    with publish(folder, ("datacard.txt", "shapes.root", WORKSPACE, "signals")) as staging:
+    with publish(folder, ("datacard.txt", "shapes.root", WORKSPACE, "signals", *LIMIT_FILES)) as staging:
         stage_fit(channels, staging)
 
 

@@ -8,65 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-
-from pydantic import BaseModel, ConfigDict, ValidationError
+from typing import Any
 
 from coffea_abcdnn import storage
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.fit.about import About, read_about
 from coffea_abcdnn.fit.export import WORKSPACE
 from coffea_abcdnn.fit.likelihood import Likelihood
-from coffea_abcdnn.validation.assessment import Label
 
-__all__ = ["About", "Hypothesis", "fit_folder", "hypotheses", "hypothesis"]
-
-
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Verdict(_Record):
-    """A run's validation: passed, failed or not validated, and why."""
-
-    verdict: str
-    explanation: str = ""
-
-
-class Axis(_Record):
-    """A channel's bin edges, and the title of its observable."""
-
-    edges: list[float]
-    title: str = ""
-
-
-class About(_Record):
-    """What a workspace cannot hold. A bare workspace gets the defaults.
-
-    Attributes:
-        signal: The name of the hypothesis.
-        parameters: Its mass, say, by name.
-        xsec: Its cross-section at μ = 1, in pb.
-        validation: The verdict of each run in the fit.
-        label: What heads a figure.
-        channels: Each channel's axis.
-        nuisances: Each nuisance parameter's source, in words.
-    """
-
-    signal: str | None = None
-    parameters: dict[str, float | str] = {}
-    xsec: float | None = None
-    validation: dict[str, Verdict] = {}
-    label: Label = Label()
-    channels: dict[str, Axis] = {}
-    nuisances: dict[str, str] = {}
-
-    @property
-    def warnings(self) -> list[str]:
-        """A sentence for each run whose validation did not pass."""
-        return [
-            f"{'Validation FAILED' if each.verdict == 'failed' else 'Not validated'} in {run}. {each.explanation}"
-            for run, each in self.validation.items()
-            if each.verdict != "passed"
-        ]
+__all__ = ["Hypothesis", "fit_folder", "hypotheses", "hypothesis"]
 
 
 @dataclass(frozen=True)
@@ -81,19 +31,8 @@ class Hypothesis:
 
     @cached_property
     def about(self) -> About:
-        """From about.json, or for a folder of format 1, the verdict in its summary.json."""
-        path = self.path.with_name("about.json")
-        try:
-            if path.is_file():
-                return About.model_validate(storage.read_json(path, "fit"))
-            for folder in self.path.parents[:3]:
-                if folder.name == "fit" and (path := folder.with_name("summary.json")).is_file():
-                    summary = storage.read_json(path, "summary")
-                    return About.model_validate({"validation": {summary.get("name"): summary.get("validation")}})
-        except ValidationError as cause:
-            first = cause.errors()[0]
-            raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from cause
-        return About()
+        """What the about.json beside the workspace says."""
+        return read_about(self.path.parent)
 
     @cached_property
     def name(self) -> str:
@@ -101,18 +40,26 @@ class Hypothesis:
         own_folder = self.path.parent.parent.name == "signals"
         return self.about.signal or (self.path.parent.name if own_folder else "+".join(self.likelihood().signals))
 
-    def likelihood(self) -> Likelihood:
+    def specification(self) -> Any:
         """Read the workspace.
+
+        Returns:
+            Its JSON, unchecked.
+        """
+        content = storage.read_bytes(self.path)
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError) as cause:
+            raise InputError(f"{self.path}: This is not a pyhf workspace: {cause}") from cause
+
+    def likelihood(self) -> Likelihood:
+        """Read and check the workspace.
 
         Returns:
             Its likelihood.
         """
-        content = storage.read_bytes(self.path)
+        specification = self.specification()
         with self.named_errors():
-            try:
-                specification = json.loads(content)
-            except (ValueError, RecursionError) as cause:
-                raise InputError(f"This is not a pyhf workspace: {cause}") from cause
             return Likelihood(specification)
 
     @contextmanager

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from coffea_abcdnn.fit import asymptotics
-from coffea_abcdnn.fit.hypotheses import About, Hypothesis, hypotheses, hypothesis
+from coffea_abcdnn.fit.about import About
+from coffea_abcdnn.fit.hypotheses import Hypothesis, hypotheses, hypothesis
 from coffea_abcdnn.fit.likelihood import Likelihood
 from coffea_abcdnn.fit.model import PLACEHOLDER
 
@@ -39,8 +40,9 @@ class Measurement:
             the data exclude no μ, as when the signal's template rests on a few simulated events.
         expected_limits: Those expected without signal, at −2σ, −1σ, the median, +1σ and +2σ.
         signals: The samples that μ scales.
-        asimov: Whether the data are the expected background, as in a blind run.
-        significance: The local significance of an excess, in standard deviations. Zero for a deficit.
+        asimov: Whether the data are not real, as in a blind run, where they are the expected background.
+        significance: The local significance of an excess, in standard deviations. Zero for a deficit, and on
+            Asimov data.
         expected_significance: Its median for μ = 1.
         about: The signal's parameters and cross-section, and the verdicts of the validation.
     """
@@ -61,10 +63,9 @@ class Measurement:
         digits = max(0, 1 - math.floor(math.log10(self.error))) if 0 < self.error < math.inf else 2
         return f"{self.mu:z.{digits}f} ± {self.error:.{digits}f}"
 
-    def __rich__(self) -> Text:
-        return Text(str(self))
-
-    def __str__(self) -> str:
+    @property
+    def numbers(self) -> str:
+        """The strength, the limits and the significances as lines of text. `str` adds the warnings."""
         lowest, low, median, high, highest = map(limit_text, self.expected_limits)
         observed = [f"Observed limit at 95% CL: {limit_text(self.limit)}", f"Significance: {self.significance:.2f}σ"]
         lines = [
@@ -75,7 +76,13 @@ class Measurement:
             f"Expected limit at 95% CL: {median} (68%: {low} to {high}; 95%: {lowest} to {highest})",
             f"Expected significance at strength 1: {self.expected_significance:.2f}σ",
         ]
-        return "\n".join([*lines, *self.about.warnings])
+        return "\n".join(lines)
+
+    def __rich__(self) -> Text:
+        return Text(str(self))
+
+    def __str__(self) -> str:
+        return "\n".join([self.numbers, *self.about.remarks, *self.about.warnings])
 
 
 def measure(location: str | os.PathLike[str], signal: str | None = None) -> Measurement:
@@ -120,9 +127,13 @@ def infer(likelihood: Likelihood, about: About) -> tuple[Measurement, asymptotic
         if (deeper := profile.deeper()) is None:
             break
         profile = deeper
-    significances = asymptotics.significance(profile), asymptotics.expected_significance(profile)
-    signals, asimov = likelihood.signals, likelihood.asimov
-    return Measurement(profile.mu, error, observed, expected, signals, asimov, *significances, about), profile
+    asimov = likelihood.asimov or about.blind
+    limit, seen = (expected[2], 0.0) if asimov else (observed, asymptotics.significance(profile))
+    templates = likelihood.templates  # what the prediction absorbs is a sample too, but a negative one
+    filled = {templates.samples[row] for row in templates.row_of[templates.nominal > 0]}
+    signals = tuple(name for name in likelihood.signals if name in filled)
+    reach = asymptotics.expected_significance(profile)
+    return Measurement(profile.mu, error, limit, expected, signals, asimov, seen, reach, about), profile
 
 
 def _measure(chosen: Hypothesis) -> Measurement:

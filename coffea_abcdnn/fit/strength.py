@@ -7,7 +7,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Floats
 
-__all__ = ["POI", "SIGNED", "lowest_strength", "with_strength_range"]
+__all__ = ["POI", "SIGNED", "lowest_strength", "moments", "with_strength_range"]
 
 POI = "mu"
 SIGNED = "signed"
@@ -47,7 +47,7 @@ def with_strength_range(specification: Mapping[str, Any]) -> dict[str, Any]:
     """
     data = {each["name"]: each["data"] for each in specification["observations"]}
     counts = np.concatenate([data[channel["name"]] for channel in specification["channels"]])
-    background, signal, covariance = _moments(specification)
+    background, signal, covariance = moments(specification)
     # The Gaussian estimate: σ⁻² = sᵀ V⁻¹ s and μ = σ² sᵀ V⁻¹ (n − b).
     weights = np.linalg.solve(covariance + np.diag(background + 1), signal)
     error = float(weights @ signal) ** -0.5
@@ -65,8 +65,15 @@ def with_strength_range(specification: Mapping[str, Any]) -> dict[str, Any]:
     return {**specification, "measurements": [bounded(name, low) for name, low in bounds.items()]}
 
 
-def _moments(specification: Mapping[str, Any]) -> tuple[Floats, Floats, Floats]:
-    """The background and the signal of all bins, and the background's covariance to first order."""
+def moments(specification: Mapping[str, Any]) -> tuple[Floats, Floats, Floats]:
+    """Sum up a workspace that this package wrote, without a fit.
+
+    Args:
+        specification: The workspace.
+
+    Returns:
+        The background and the signal of all bins, and the background's covariance to first order.
+    """
     sizes = [len(channel["samples"][0]["data"]) for channel in specification["channels"]]
     background, signal, variances = np.zeros((3, sum(sizes)))
     shifts: dict[str, Floats] = {}
@@ -84,6 +91,6 @@ def _moments(specification: Mapping[str, Any]) -> tuple[Floats, Floats, Floats]:
                     shift[bins] += np.subtract(data["hi_data"], data["lo_data"]) / 2
                 elif kind == "normsys":
                     shift[bins] += values * np.log(data["hi"] / data["lo"]) / 2
-                else:
+                elif kind in ("shapesys", "staterror"):
                     variances[bins] += np.square(data)
     return background, signal, np.diag(variances) + sum(np.outer(shift, shift) for shift in shifts.values())

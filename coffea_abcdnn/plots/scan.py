@@ -14,8 +14,9 @@ from coffea_abcdnn.plots.style import RED, headed, large_panel, log_axis, panels
 
 if TYPE_CHECKING:
     from coffea_abcdnn.fit import Measurement
+    from coffea_abcdnn.fit.about import About
 
-__all__ = ["limit_scan"]
+__all__ = ["limit_scan", "scan_parameter"]
 
 _INNER, _OUTER = "#607641", "#f5bb54"  # green and yellow that readers with colour blindness can tell apart
 _MOST_PANELS = 9
@@ -38,9 +39,8 @@ def limit_scan(limits: Mapping[str, "Measurement"], against: str | None = None) 
     Returns:
         The figure.
     """
-    stated = {name: each.about.parameters for name, each in limits.items()}
-    parameters = stated if all(stated.values()) else {name: _from_name(name) for name in limits}
-    against = _x_parameter(list(parameters.values()), against)
+    abouts = {name: each.about for name, each in limits.items()}
+    parameters, against = _parameters(abouts), scan_parameter(abouts, against)
     curves = _curves(parameters, against) if against else {}
     in_pb = all(each.about.xsec for each in limits.values())
     quantity = "95% CL limit on σ [pb]" if in_pb else "95% CL limit on μ"
@@ -50,7 +50,7 @@ def limit_scan(limits: Mapping[str, "Measurement"], against: str | None = None) 
         axes.set_xlabel(quantity)
     else:
         figure, pads = large_panel(4.4) if len(curves) == 1 else panels(len(curves))
-        xlabel = against if parameters is stated else "Number in the signal's name"
+        xlabel = against if all(each.parameters for each in abouts.values()) else f"{against} in the signal's name"
         for axes, (title, points) in zip(pads, curves.items(), strict=True):
             entries = _curve(axes, list(points), [limits[name] for name in points.values()], in_pb)
             axes.set(xlabel=plain(str(xlabel)), ylabel=quantity)
@@ -60,21 +60,37 @@ def limit_scan(limits: Mapping[str, "Measurement"], against: str | None = None) 
     return headed(figure, next(iter(limits.values())).about.label)
 
 
+def scan_parameter(signals: Mapping[str, "About"], chosen: str | None = None) -> str | None:
+    """Choose the x axis of `limit_scan`.
+
+    Args:
+        signals: What is known of each signal, by its name.
+        chosen: The user's choice, which must be a number that all signals have.
+
+    Returns:
+        That choice, or else the parameter with the most values. None if they share no numeric parameter.
+    """
+    parameters = list(_parameters(signals).values())
+    numeric = [key for key in parameters[0] if all(isinstance(each.get(key), float) for each in parameters)]
+    if chosen is not None and chosen not in numeric:
+        raise InputError(f"The signals share no numeric parameter {chosen!r}. {suggest(chosen, numeric)}")
+    return chosen or max(numeric, key=lambda key: len({each[key] for each in parameters}), default=None)
+
+
+def _parameters(signals: Mapping[str, "About"]) -> Mapping[str, Parameters]:
+    stated = {name: about.parameters for name, about in signals.items()}
+    return stated if all(stated.values()) else {name: _from_name(name) for name in signals}
+
+
 def _from_name(name: str) -> Parameters:
     """X900_Y300 gives {"X": 900, "Y": 300}, with the text around the numbers as one more parameter."""
     parts = _NUMBER.split(name)
     words, numbers = parts[::2], [float(each.replace("p", ".")) for each in parts[1::2]]
     keys = [word.strip("_- ") for word in words[:-1]]
     distinct = len(keys) > 1 and len(set(keys) - {""}) == len(keys)
-    keys = keys if distinct else [f"number {rank + 1}" for rank in range(len(keys))]
+    if not distinct:
+        keys = ["Number"] if len(keys) == 1 else [f"Number {rank + 1}" for rank in range(len(keys))]
     return {**dict(zip(keys, numbers, strict=True)), "signal": "…".join(words)}
-
-
-def _x_parameter(parameters: Sequence[Parameters], chosen: str | None) -> str | None:
-    numeric = [key for key in parameters[0] if all(isinstance(each.get(key), float) for each in parameters)]
-    if chosen is not None and chosen not in numeric:
-        raise InputError(f"The signals share no numeric parameter {chosen!r}. {suggest(chosen, numeric)}")
-    return chosen or max(numeric, key=lambda key: len({each[key] for each in parameters}), default=None)
 
 
 def _curves(parameters: Mapping[str, Parameters], against: str) -> dict[str, dict[float, str]]:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.report.summary import summary, with_error
@@ -11,20 +11,39 @@ from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title
 from coffea_abcdnn.validation.verdict import p_text
 
-__all__ = ["Table", "budget_tables", "closure_tables", "control_table", "yield_table"]
+__all__ = ["Table", "budget_tables", "closure_tables", "control_table", "count_text", "yield_table"]
 
 
 @dataclass(frozen=True)
 class Table:
-    """The first column names the row. Rows in `alarming` stand out."""
+    """A table of text.
+
+    Attributes:
+        title: Its caption.
+        header: The columns' names.
+        rows: The cells. The first of each names its row.
+        alarming: The rows that stand out.
+        words: How many of the first columns hold words. The others hold numbers.
+        links: By row, the relative path that its name leads to.
+    """
 
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     alarming: Sequence[int] = ()
+    words: int = 1
+    links: Mapping[int, str] = field(default_factory=dict)
 
 
-def _count(value: float) -> str:
+def count_text(value: float) -> str:
+    """Write a number of events.
+
+    Args:
+        value: A count or a sum of weights.
+
+    Returns:
+        Whole events, or three digits of a sum below 100.
+    """
     return f"{value:,.0f}" if abs(value) >= 100 or value == round(value) else f"{value:.3g}"
 
 
@@ -33,8 +52,10 @@ def yield_table(result: Assessment) -> Table:
     columns = list(regions.values())
     rows = [["Prediction", *(with_error(each["yield"]["value"], each["yield"]["error"]) for each in columns)]]
     for group, role in (("backgrounds", "fixed"), ("signals", "signal")):
-        rows += [[f"{name} ({role})", *(_count(each[group][name]) for each in columns)] for name in columns[0][group]]
-    rows.append(["Data", *(_count(each["observed"]) if "observed" in each else "blind" for each in columns)])
+        rows += [
+            [f"{name} ({role})", *(count_text(each[group][name]) for each in columns)] for name in columns[0][group]
+        ]
+    rows.append(["Data", *(count_text(each["observed"]) if "observed" in each else "blind" for each in columns)])
     titles = [
         region_title(name) + f" ({'; '.join(each['cells'])})" * (len(each["cells"]) == 1)
         for name, each in regions.items()
@@ -80,7 +101,7 @@ def control_table(result: Assessment) -> Table:
     signals = list(regions[0].signals) if regions else []
     header = ["Region", "Data", *["Fixed backgrounds"] * fixed, *(f"{name} / data" for name in signals)]
     rows = [
-        [region.label, _count(region.data), *[_count(region.background)] * fixed]
+        [region.label, count_text(region.data), *[count_text(region.background)] * fixed]
         + [f"{100 * share:.2g}%" if abs(share) < 0.1 else f"{share:.0%}" for share in region.contamination.values()]
         for region in regions
     ]

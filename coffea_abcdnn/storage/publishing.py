@@ -18,7 +18,7 @@ from coffea_abcdnn.core.digest import stream_digest
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.storage.files import Location, read_json, write_json
 
-__all__ = ["WORK", "OutputFolder", "open_output", "publish"]
+__all__ = ["WORK", "OutputFolder", "open_output", "publish", "publisher"]
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,11 @@ class OutputFolder:
         self.folder, self.work, self._purpose = folder, folder / WORK, purpose
         self._list, self._ready = self.work / "outputs.json", self.work / "ready.json"
         self._staging = self.work / "staging"
+
+    def has_published(self, path: Path) -> bool:
+        """Whether the file at this absolute `path` is in the list, edited since or not."""
+        files = self._read(self._list)["files"]
+        return path.is_relative_to(self.folder) and path.relative_to(self.folder).as_posix() in files
 
     def claim(self) -> None:
         """Complete a publication that was cut off, and refuse a folder that serves another purpose."""
@@ -96,8 +101,8 @@ class OutputFolder:
             with suppress(OSError):  # The first folder that holds anything else ends it.
                 for parent in () if replaced else Path(name).parents[:-1]:
                     (self.folder / parent).rmdir()
-        elif replaced:
-            # Its suffix changes, lest a pattern such as *.parquet read it beside the new file.
+        else:
+            # Its suffix changes, lest it pass for a current result, or a pattern such as *.parquet read it.
             free = (path.with_name(f"{path.name}.edited-{number}") for number in itertools.count(1))
             kept = path.rename(next(each for each in free if not each.exists()))
             log.warning("%s was edited after it was written. That version is kept as %s.", path, kept.name)
@@ -141,6 +146,12 @@ def publish(folder: Location, replaces: Collection[str] = ()) -> Iterator[Path]:
     """
     with open_output(folder) as output, output.publishing(replaces) as staging:
         yield staging
+
+
+def publisher(path: Path) -> Path | None:
+    """The output folder whose list holds a file. What is derived from that file must join the same list."""
+    path = path.resolve()
+    return next((folder for folder in path.parents if OutputFolder(folder, None).has_published(path)), None)
 
 
 def _content(path: Path) -> str:
