@@ -49,6 +49,6 @@ def test_levels_follow_the_true_values_of_the_control_regions_alone():
     rows = [(4, 1)] * 900 + [(4, 2)] * 900 + [(5, 1)] * 900 + [(6, 1)] * 600 + [(8, 1)] * 200 + [(20, 9)] * 5000
     levels = RefinedGrid.choose(regions, dict(zip(["nj", "nb"], np.array(rows).T, strict=True)))
     assert levels.fine.edges == {"nj": (4, 5, 6), "nb": (1, 2)}
-    assert levels.positions["nj"].tolist() == [4, 5, 6.5]
+    assert levels.positions[0].tolist() == [4, 5, 6.5]
     assert levels.parents.tolist() == [0, 1, 2, 3, 2, 3]
     assert levels.fine.signal == {"signal": (3, 5)}

@@ -92,7 +92,7 @@ def predict_by_bin(target: Target, regions: Regions, binnings: Mapping[str, Binn
     predictions = {}
     for name, normalisation in normalise(target, grid, refined=False).items():
         cells = regions.signal[name]
-        powers = np.array([Stencil.of(regions, cell).powers(regions) for cell in cells])
+        powers = np.array([Stencil.of(regions, cell).powers(grid.centres) for cell in cells])
         shares = np.bincount(grid.parents[normalisation.cells], normalisation.shares)[list(cells)]
         shape = AbcdShape(target, regions, powers, np.asarray(shares * normalisation.total.value, np.float64), {})
         donors = target.within(regions, np.flatnonzero((powers > 0).any(axis=0))).output(binnings)

@@ -1,12 +1,16 @@
 """The grid, split finer where there are events enough.
 
 An open bin such as nj ≥ 9 is more than one step from its neighbour, and a wide bin of a continuous
-control hides a trend. Both are modelled at the controls' true values, and summed afterwards.
+control hides a trend. Both are modelled in finer bins, and summed afterwards.
+
+A count, such as the number of jets, is its own scale. A continuous control has none: x and ln x must give one result,
+and a straight line through a long tail explodes. So its scale is the normal score Φ⁻¹(F(x)) of its distribution F.
 """
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -17,20 +21,41 @@ __all__ = ["RefinedGrid", "bin_centres", "cell_sizes"]
 
 _LEAST_DATA, _LEAST_SIMULATED = 500, 80  # effective events in each half of a split region
 _MOST_CELLS = 16  # control cells, past which nothing more is split
-_ROUNDS = 2
+_ROUNDS = 2  # a bin is halved at most twice
+_FEW_VALUES = 32  # a control with no more distinct values is discrete
 
 
 @dataclass(frozen=True)
 class RefinedGrid:
-    """`fine` splits the bins of `coarse`. `positions` holds each control's mean value in each fine bin."""
+    """The user's grid, its refinement, and where their bins lie along each control.
+
+    Attributes:
+        coarse: The user's grid.
+        fine: The same regions in finer bins.
+        positions: For each control, its mean in each fine bin, on its scale.
+        centres: For each control, where the published formula takes each coarse bin. A count's bins are at their
+            centres, and others are evenly spaced.
+        units: For each control, the typical distance between two coarse bins, on its scale.
+    """
 
     coarse: Regions
     fine: Regions
-    positions: dict[str, Floats]
+    positions: tuple[Floats, ...]
+    centres: tuple[Floats, ...]
+    units: tuple[float, ...]
 
     @classmethod
     def choose(cls, regions: Regions, data: Columns, simulation: Columns | None = None) -> "RefinedGrid":
-        """Split as far as the data's control regions allow, and the simulation's signal regions too."""
+        """Split bins at their medians, as far as the events allow.
+
+        Args:
+            regions: The user's grid.
+            data: Events, of which only those in control regions are read.
+            simulation: Events that must also fill the signal regions' parts, if any are used.
+
+        Returns:
+            The grid.
+        """
         data = _controls(regions, data, regions.control)
         simulation = None if simulation is None else _controls(regions, simulation, regions.used)
         fine = regions
@@ -45,9 +70,8 @@ class RefinedGrid:
                     and (simulation is None or (cell_sizes(trial, simulation)[beside] > _LEAST_SIMULATED).all())
                 ):
                     fine = trial
-        return cls(
-            regions, fine, {name: _means(edges, data[name], data["weight"]) for name, edges in fine.edges.items()}
-        )
+        scales = (_scale(regions, fine, axis, data) for axis in range(len(fine.edges)))
+        return cls(regions, fine, *zip(*scales, strict=True))
 
     @property
     def bins(self) -> list[Array]:
@@ -61,14 +85,11 @@ class RefinedGrid:
 
     def steps(self) -> list[Floats]:
         """`positions`, in units of the typical distance between the user's bins."""
-        spacing = [
-            np.median(np.diff(bin_centres(edges))) if len(edges) > 1 else 1 for edges in self.coarse.edges.values()
-        ]
-        return [position / step for position, step in zip(self.positions.values(), spacing, strict=True)]
+        return [position / unit for position, unit in zip(self.positions, self.units, strict=True)]
 
 
 def bin_centres(edges: Sequence[float]) -> Floats:
-    """An open bin, at either end, counts as wide as its neighbour."""
+    """The centre of each bin that starts at one of `edges`. An open bin counts as wide as its neighbour."""
     finite = [edge for edge in edges if np.isfinite(edge)] or [0.0]
     widths = np.diff(finite) if len(finite) > 1 else [1.0]
     closed = np.r_[[finite[0] - widths[0]] * (len(edges) - len(finite)), finite, finite[-1] + widths[-1]]
@@ -114,10 +135,45 @@ def _cuts(regions: Regions, table: Columns) -> list[tuple[str, float]]:
     return [(name, cut) for _, name, cut in sorted(found, key=lambda entry: entry[0])]
 
 
-def _means(edges: Sequence[float], values: Array, weight: Floats) -> Floats:
-    bins = _bins(edges, values)
-    counts, sums = np.bincount(bins, weight, len(edges)), np.bincount(bins, weight * values, len(edges))
-    return np.where(counts > 0, sums / counts.clip(min=1e-300), bin_centres(edges) - 0.5 * _is_whole(values))
+def _scale(coarse: Regions, fine: Regions, axis: int, data: Columns) -> tuple[Floats, Floats, float]:
+    """One control's positions, centres and unit."""
+    name = list(fine.edges)[axis]
+    edges, values, weight = fine.edges[name], data[name], data["weight"]
+    bins, parents, whole = _bins(edges, values), _parent_bins(coarse, fine.edges)[axis], _is_whole(values)
+    counts, centres = np.bincount(bins, weight, len(edges)), bin_centres(coarse.edges[name])
+    filled, distinct = np.flatnonzero(counts > 0), np.unique(values)
+    used = [fine.position(cell)[axis] for cell in fine.used]
+
+    def means(scores: Array) -> Floats:
+        return np.asarray(np.bincount(bins, weight * scores, len(edges))[filled] / counts[filled], np.float64)
+
+    is_count = whole and len(distinct) <= _FEW_VALUES
+    # Where a whole bin is blind, as a mass window is, F is unknown. The median then keeps a long tail in check.
+    if is_count or len(filled) <= max(used) - min(used):
+        positions = bin_centres(edges) - 0.5 * whole
+        positions[filled] = means(values) if is_count else [np.median(values[bins == index]) for index in filled]
+        return positions, centres, _typical_step(centres)
+    if len(distinct) <= _FEW_VALUES:
+        known = means(np.searchsorted(distinct, values))
+    else:
+        known = _mean_normal_scores(counts[filled])
+    # Bins that take no part lie one step further out.
+    every = np.arange(len(edges))
+    positions = np.interp(every, filled, known) + _typical_step(known) * (every - every.clip(filled[0], filled[-1]))
+    share = counts.clip(min=1e-9 * counts.max())
+    unit = _typical_step(np.bincount(parents, share * positions) / np.bincount(parents, share))
+    return positions, np.arange(len(centres), dtype=np.float64), unit
+
+
+def _mean_normal_scores(counts: Floats) -> Floats:
+    """The mean of a standard normal number in adjacent intervals with these contents: (φ(low) − φ(high)) / share."""
+    normal, shares = NormalDist(), counts / counts.sum()
+    densities = [normal.pdf(normal.inv_cdf(fraction)) for fraction in np.cumsum(shares)[:-1].clip(1e-12, 1 - 1e-12)]
+    return np.asarray(-np.diff([0, *densities, 0]) / shares, np.float64)
+
+
+def _typical_step(positions: Array) -> float:
+    return float(np.median(np.diff(positions))) if len(positions) > 1 else 1.0
 
 
 def _parent_bins(coarse: Regions, edges: dict[str, tuple[float, ...]]) -> list[Array]:

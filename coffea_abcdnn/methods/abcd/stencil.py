@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,6 @@ from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.methods.abcd.formula import exponents
-from coffea_abcdnn.methods.abcd.refinement import bin_centres
 
 __all__ = ["Stencil", "check_layout", "held_out"]
 
@@ -84,13 +83,10 @@ class Stencil:
         last = min((index for index in known if index > own), default=own + 1)
         return not min(known) < own < max(known), edges[last] - edges[first]
 
-    def powers(self, regions: Regions) -> Floats:
-        """The power of each cell of the grid, with bins taken at their centres."""
-        centres = [
-            bin_centres(edges)[list(bins)] for edges, bins in zip(regions.edges.values(), self.bins, strict=True)
-        ]
-        powers = np.zeros(regions.shape)
-        powers[np.ix_(*self.bins)] = exponents(centres)
+    def powers(self, centres: Sequence[Floats]) -> Floats:
+        """The power of each cell of a grid whose bins lie at `centres` along each control."""
+        powers = np.zeros([len(each) for each in centres])
+        powers[np.ix_(*self.bins)] = exponents([at[list(bins)] for at, bins in zip(centres, self.bins, strict=True)])
         return powers.ravel()
 
 

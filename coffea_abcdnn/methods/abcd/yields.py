@@ -7,7 +7,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.methods.abcd.formula import exponents
-from coffea_abcdnn.methods.abcd.refinement import RefinedGrid, bin_centres
+from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.spectrum import Quadrature, Spectrum, over_bin
 from coffea_abcdnn.methods.abcd.stencil import Stencil
 
@@ -35,9 +35,8 @@ class Extrapolation:
         """The published formula on the user's bins, shared out over the fine cells."""
         if len(self.stencil.axes) == 1:
             return self._along_one_control(counts, lower=False)
-        centres = [bin_centres(edges) for edges in self.grid.coarse.edges.values()]
         own = [bins == chosen[-1] for bins, chosen in zip(self.grid.bins, self.stencil.bins, strict=True)]
-        positions = [at[list(bins)] for at, bins in zip(centres, self.stencil.bins, strict=True)]
+        positions = [at[list(bins)] for at, bins in zip(self.grid.centres, self.stencil.bins, strict=True)]
         shares = np.stack([self._product(counts, self._own(child), positions) for child in self.children], -1)
         return np.asarray(shares * (self._product(counts, own, positions) / shares.sum(-1))[..., None], np.float64)
 
@@ -48,7 +47,7 @@ class Extrapolation:
         predicted = []
         for child in self.children:
             own = self._own(child)
-            true = zip(self.grid.positions.values(), self._groups(own), strict=True)
+            true = zip(self.grid.positions, self._groups(own), strict=True)
             predicted.append(self._product(counts, own, [groups @ at / groups.sum(1) for at, groups in true]))
         return np.stack(predicted, -1)
 
@@ -79,7 +78,7 @@ class Extrapolation:
     def _along_one_control(self, counts: Floats, *, lower: bool) -> Floats:
         """From the nearest fine bins: a cubic across a window, and a parabola beyond the last bin."""
         [axis], fine = self.stencil.axes, self.grid.fine
-        edges, positions = [*list(fine.edges.values())[axis], np.inf], list(self.grid.positions.values())[axis]
+        edges, positions = [*list(fine.edges.values())[axis], np.inf], self.grid.positions[axis]
         usable = np.flatnonzero(np.isin(self.grid.bins[axis], self.stencil.bins[axis][:-1]))
         own = np.flatnonzero(self.grid.bins[axis] == self.stencil.bins[axis][-1])[0]
         below, above = usable[usable < own], usable[usable > own]
