@@ -14,12 +14,25 @@ from coffea_abcdnn.core.nuisance import SIDES, STATISTICS, Nuisance, Rate, Shift
 if TYPE_CHECKING:
     import hist
 
-__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "stacked_hist", "variations_hist"]
+__all__ = ["MAX_BINS", "Binning", "Observable", "Template", "Unrolled", "stacked_hist", "variations_hist"]
 
 MAX_BINS = 1000
 
 Observable = str | Callable[[Columns], Array]
 """A column's name, or a function of the columns."""
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    """Two dimensions in one row of bins: all bins of the inner observable, for each bin of the outer one in turn.
+
+    Args:
+        slices: Each bin of the outer observable, in words.
+        edges: The bin edges of the inner one.
+    """
+
+    slices: tuple[str, ...]
+    edges: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -30,11 +43,14 @@ class Binning:
         observable: A column's name, or a function from a table of columns to one number for each event.
         edges: The increasing bin edges. Underflow and overflow fold into the outer bins.
         label: The axis title; by default the column's name.
+        unrolled: For figures, if the observable is the number of a bin in two dimensions. The label is then that of
+            the inner dimension.
     """
 
     observable: Observable
     edges: Floats
     label: str = ""
+    unrolled: Unrolled | None = None
 
     def __post_init__(self) -> None:
         edges = np.asarray(self.edges, np.float64)

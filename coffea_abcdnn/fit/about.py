@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from coffea_abcdnn import storage
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import Scope
+from coffea_abcdnn.core.template import Binning, Unrolled
 from coffea_abcdnn.validation.assessment import Label
 
 __all__ = ["LIMIT_FILES", "About", "Axis", "Origin", "Pruned", "Verdict", "read_about", "write_about"]
@@ -47,6 +49,28 @@ class Axis(_Record):
     edges: list[float]
     title: str = ""
     slices: list[str] = []
+
+    @classmethod
+    def of(cls, binning: Binning) -> "Axis":
+        """Describe a binning.
+
+        Args:
+            binning: That of the fit observable.
+
+        Returns:
+            Its axis.
+        """
+        if binning.unrolled is None:
+            return cls(edges=binning.edges.tolist(), title=binning.title)
+        return cls(edges=list(binning.unrolled.edges), title=binning.title, slices=list(binning.unrolled.slices))
+
+    @property
+    def binning(self) -> Binning:
+        """The bins, for a figure."""
+        if not self.slices:
+            return Binning("", np.array(self.edges), self.title)
+        numbers = np.arange(len(self.slices) * (len(self.edges) - 1) + 1.0)
+        return Binning("", numbers, self.title, Unrolled(tuple(self.slices), tuple(self.edges)))
 
 
 class Origin(_Record):

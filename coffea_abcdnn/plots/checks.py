@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from coffea_abcdnn.core.binning import thinned
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.core.template import Template
+from coffea_abcdnn.plots.labels import region_text, x_axis
 from coffea_abcdnn.plots.panel import legend
 from coffea_abcdnn.plots.style import GREY, headed, panels, plain, row_panels, shortened, styled
 from coffea_abcdnn.plots.sums import leading
@@ -55,9 +55,8 @@ def uncertainties(result: Assessment, region: str | None = None) -> Figure:
                 100 * np.sqrt(variances), template.edges, baseline=None, color=f"C{rank}", linewidth=1.3
             )
         top = (1.7 if axes is pads[0] else 1.15) * min(float(np.nanmax(total)), 100) or 1
-        axes.set(xlim=template.edges[[0, -1]], ylim=(0, top), ylabel="Uncertainty [%]")
-        axes.set_xlabel(plain(result.binnings[feature].title))
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+        axes.set(ylim=(0, top), ylabel="Uncertainty [%]")
+        x_axis([axes], template.edges, result.binnings[feature].title, result.binnings[feature].unrolled)
     legend(pads[0], entries, "upper left", ncols=2)
     return headed(figure, result.label)
 
@@ -101,7 +100,7 @@ def correlations(result: Assessment) -> Figure:
     figure, pads = panels(len(matrices), 3 if len(matrices) <= 3 else 2)
     for axes, (title, matrix, limit) in zip(pads, matrices, strict=True):
         _triangle(axes, matrix, features, limit)
-        axes.set_title(plain(title), loc="left")
+        axes.set_title(plain(region_text(result, title)), loc="left")
     return headed(figure, result.label)
 
 
@@ -157,7 +156,7 @@ def contamination(result: Assessment) -> Figure:
     for rank, name in enumerate(names):
         places = np.arange(len(shown)) + 0.8 * ((rank + 0.5) / len(names) - 0.5)
         bars[name] = axes.barh(places, [100 * region.contamination[name] for region in shown], 0.8 / len(names))
-    axes.set_yticks(range(len(shown)), [shortened(region.label, 48) for region in shown])
+    axes.set_yticks(range(len(shown)), [shortened(region_text(result, region.label), 48) for region in shown])
     axes.set(xlabel="Signal / data [%]", ylim=(len(shown) - 0.5, -0.5))
     legend(axes, bars, "lower right", bbox_to_anchor=(1, 1), ncols=len(bars), borderaxespad=0)
     return headed(figure, result.label)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.template import Binning, Template
+from coffea_abcdnn.plots.labels import region_text
 from coffea_abcdnn.plots.panel import Panel, falls_steeply
 from coffea_abcdnn.plots.style import ORANGE, PURPLE, RED, headed, large_panel, ratio_panels, styled
 from coffea_abcdnn.validation import Assessment
@@ -44,7 +45,7 @@ def fit_observable(
     figure, pads = large_panel(3.7, 1.25)
     panel = _signal_panel(pads, result, name, binning, result.templates[name][result.observable], log)
     _draw_signals(panel, result, name, binning, signals)
-    panel.finish(binning.title, _title(result, name), with_legend=True, inside=True)
+    panel.finish(binning, _title(result, name), with_legend=True, inside=True)
     return headed(figure, result.label)
 
 
@@ -71,7 +72,7 @@ def signal_region(
             fixed = panel.total.values - result.templates[name][feature].values
             panel.line(reference.values + fixed, "Extended ABCD", ORANGE, "--", ratio=True)
         _draw_signals(panel, result, name, binning, signals)
-        panel.finish(binning.title, _title(result, name) if index == 0 else "", with_legend=index == 0)
+        panel.finish(binning, _title(result, name) if index == 0 else "", with_legend=index == 0)
     return headed(figure, result.label)
 
 
@@ -98,7 +99,8 @@ def closure(result: Assessment, region: str | None = None, *, log: bool | None =
         comparison = held.compare(covering(binning, held.closure.observed))
         panel = Panel(pads, comparison.predicted, {}, log=log)
         panel.points(comparison.observed, "Data")
-        panel.finish(binning.title, f"{region}:  p-value {p_text(p_values[feature])}", with_legend=index == 0)
+        title = region_text(result, region) + (f":  p-value {p_text(p_values[feature])}" if feature in p_values else "")
+        panel.finish(binning, title, with_legend=index == 0)
     return headed(figure, result.label)
 
 
@@ -137,7 +139,7 @@ def region_grid(result: Assessment, feature: str, *, log: bool | None = None) ->
             panel, title = _signal_panel(pads, result, name, common, predicted, log), _title(result, name)
             if "source" in drawn and drawn["source"].total:
                 panel.line(drawn["source"].values * predicted.total / drawn["source"].total, "Source", _SOURCE, "--")
-        panel.finish(binning.title, title, with_legend=cell == cells[0] or cell in signals)
+        panel.finish(binning, region_text(result, title), with_legend=cell == cells[0] or cell in signals)
     return headed(figure, result.label)
 
 
@@ -152,7 +154,7 @@ def _title(result: Assessment, name: str) -> str:
     regions = result.regions
     unnamed = name == "signal" and regions is not None and len(regions.signal[name]) == 1
     where = regions.label(regions.signal[name][0]) if regions and unnamed else region_title(name)
-    return f"{where} ({'blind' if result.blind else 'unblinded'})"
+    return f"{region_text(result, where)} ({'blind' if result.blind else 'unblinded'})"
 
 
 def _signal_panel(
@@ -189,5 +191,5 @@ def _control_panel(pads: Sequence[Axes], region: ControlRegion, feature: str, lo
         panel = Panel(pads, Template(data.edges, rest, np.zeros_like(rest)), fixed, "Input to the method", log)
     if "source" in histograms:
         panel.line(histograms["source"].values, "Source", _SOURCE, "--")
-    panel.points(data, "Data")
+    panel.points(data, "Data", "model" if "fitted" in histograms else "input")
     return panel

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
+from coffea_abcdnn.plots.labels import region_text
 from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
 from coffea_abcdnn.plots.panel import legend
 from coffea_abcdnn.plots.style import BLUE, GREY, RED, headed, panels, plain, styled
@@ -90,7 +91,7 @@ def learned_maps(result: Assessment) -> Figure:
             )
             if target:
                 axes.fill_between(source, low, high, color=colour, alpha=0.12, linewidth=0)
-            (entries[label],) = axes.plot(
+            (entries[region_text(result, label)],) = axes.plot(
                 source, median, color=colour, linestyle=dashes, linewidth=2 if target else 1.2
             )
         title = result.binnings[feature].title if feature in result.binnings else feature

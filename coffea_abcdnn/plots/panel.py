@@ -13,9 +13,11 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import gammaincinv, ndtr
 
 from coffea_abcdnn.core.columns import Floats
-from coffea_abcdnn.core.template import Template
+from coffea_abcdnn.core.sums import added
+from coffea_abcdnn.core.template import Binning, Template
+from coffea_abcdnn.plots.labels import x_axis
 from coffea_abcdnn.plots.style import BLUE, GREY, log_axis, plain
-from coffea_abcdnn.plots.sums import added, leading
+from coffea_abcdnn.plots.sums import leading
 
 __all__ = ["Panel", "falls_steeply", "legend"]
 
@@ -135,12 +137,13 @@ class Panel:
         power = math.ceil(math.log10(lowest / peak)) if peak < lowest else math.floor(math.log10(highest / peak))
         self.line(values * 10.0**power, f"{name} × {10.0**power:g}", colour, style)
 
-    def points(self, data: Template, label: str) -> None:
+    def points(self, data: Template, label: str, over: str = "pred.") -> None:
         """Draw data. Counts get Garwood's 68% Poisson intervals, and weighted events ±√Σw².
 
         Args:
             data: Their histogram.
             label: Their name in the legend.
+            over: What the lower pad calls the stack.
         """
         values, centres = data.values, (self._edges[:-1] + self._edges[1:]) / 2
         low, high = values - data.errors(), values + data.errors()
@@ -152,17 +155,17 @@ class Panel:
             axes.plot(centres.repeat(3), bars, color="black", linewidth=1)
             size = 0.3 * axes.xaxis.label.get_fontproperties().get_size_in_points()
             (marker,) = axes.plot(centres, values * factor, "o", color="black", markersize=size)
-        self._entries, self._ratio_label = {label: marker, **self._entries}, "Data / pred."
+        self._entries, self._ratio_label = {label: marker, **self._entries}, f"Data / {over}"
         self._peaks = np.maximum(self._peaks, high * self._scale)
         if self._log:
             self._floor = np.min(0.5 * (values * self._scale)[values > 0], initial=self._floor)
         self._reach.append(float(np.quantile(np.nan_to_num(np.abs(self._ratio(values) - 1)), 0.9)))
 
-    def finish(self, xlabel: str, title: str = "", *, with_legend: bool = False, inside: bool = False) -> None:
+    def finish(self, binning: Binning, title: str = "", *, with_legend: bool = False, inside: bool = False) -> None:
         """Set the ranges and the labels.
 
         Args:
-            xlabel: The observable's title. A unit in brackets at its end, as "[GeV]", goes onto the y axis too.
+            binning: Gives the axis title. A unit in brackets at its end, as "[GeV]", goes onto the y axis too.
             title: Names the region.
             with_legend: Whether to draw the legend, over the lower half of the distribution.
             inside: Whether the title stands inside the frame, which leaves the top to `style.headed`.
@@ -174,13 +177,14 @@ class Panel:
             middle = self._edges[[0, -1]].mean()
             halves = heights[self._edges[:-1] < middle].max(), heights[self._edges[1:] > middle].max()
             corner = (0.01 if halves[0] < halves[1] else 0.99, 0.92 if inside else 1.0)
-            legend(
-                self._upper, self._entries, "upper left" if corner[0] < 0.5 else "upper right", bbox_to_anchor=corner
-            )
+            place = "upper left" if corner[0] < 0.5 else "upper right"
+            cover = {"frameon": bool(binning.unrolled), "edgecolor": "none", "framealpha": 1}  # hides the slices' lines
+            legend(self._upper, self._entries, place, bbox_to_anchor=corner, **cover)
             share = corner[1] - 0.07 - (0.06 if inside else 0.085) * len(self._entries)
             top = max(top, min(halves) / max(0.35, share))
         if inside:
-            self._upper.text(0.04, 0.96, plain(title), transform=self._upper.transAxes, va="top", size=12)
+            box = {"facecolor": "white", "linewidth": 0, "pad": 1}
+            self._upper.text(0.04, 0.96, plain(title), transform=self._upper.transAxes, va="top", size=12, bbox=box)
         else:
             self._upper.set_title(plain(title), loc="left")
         if self._log:
@@ -188,12 +192,12 @@ class Panel:
         else:
             self._upper.set_ylim(0, top)
             self._upper.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], prune="lower"))
-        limits, reach = (self._edges[0], self._edges[-1]), min(1.0, 1.7 * max(self._reach))
-        self._upper.set(xlim=limits, ylabel=plain(_per_width(self._width, xlabel)))
-        self._lower.set(xlim=limits, ylim=(1 - reach, 1 + reach), xlabel=plain(xlabel))
+        x_axis((self._upper, self._lower), self._edges, binning.title, binning.unrolled)
+        self._upper.set_ylabel("Events / bin" if binning.unrolled else plain(_per_width(self._width, binning.title)))
+        reach = min(1.0, 1.7 * max(self._reach))
+        self._lower.set_ylim(1 - reach, 1 + reach)
         self._lower.set_ylabel(self._ratio_label, size=13 if inside else 10)
         self._lower.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], prune="upper"))
-        self._lower.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], integer=bool(self._width == 1)))
 
     def _band(self, name: str, errors: Floats, look: Mapping[str, Any]) -> None:
         if errors.any():

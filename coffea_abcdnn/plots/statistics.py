@@ -47,7 +47,7 @@ def post_fit(review: "Review", channel: str | None = None, *, log: bool | None =
     with_signal = "Fit with signal" if review.injected is None else f"With signal, μ = {review.injected:.3g}"
     for name, pads in zip(names, stacks, strict=True):
         fitted = review.channels[name]
-        edges = np.array(fitted.axis.edges)
+        edges = (binning := fitted.axis.binning).edges
         top, *others = sorted(fitted.backgrounds, key=lambda sample: -fitted.backgrounds[sample].sum())
         under = {key: Template(edges, fitted.backgrounds[key], 0 * fitted.errors) for key in others}
         panel = Panel(pads, Template(edges, fitted.backgrounds[top], fitted.errors**2), under, top, log)
@@ -55,9 +55,9 @@ def post_fit(review: "Review", channel: str | None = None, *, log: bool | None =
             panel.line(fitted.prefit, "Before the fit", "#555555", "--", ratio=True)
         panel.line(fitted.with_signal, with_signal, RED, ratio=True)
         if fitted.data is not None:
-            panel.points(Template(edges, fitted.data, fitted.data), "Data")
+            panel.points(Template(edges, fitted.data, fitted.data), "Data", "bkg.")
         title = f"{name}, post-fit" + " (Asimov)" * (fitted.data is None)
-        panel.finish(fitted.axis.title, title, with_legend=name == names[0], inside=alone)
+        panel.finish(binning, title, with_legend=name == names[0], inside=alone)
     return headed(figure, review.measurement.about.label)
 
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.mathtext import MathTextParser
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Annotation
-from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
+from matplotlib.ticker import Formatter, LogLocator, NullFormatter, NullLocator
 
 from coffea_abcdnn.validation.assessment import Label
 
@@ -126,6 +126,24 @@ def shortened(name: str, most: int) -> str:
         The name as by `plain`, without its middle if it is too long.
     """
     return plain(name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}")
+
+
+class _OffsetFormatter(Formatter):
+    """Ticks that differ only in their late digits, as near 1.7e9, are given from an offset that is written in full."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        offset, power = self._origin()
+        return self.fix_minus(f"{round(x - offset, 5 - power):z.7g}")
+
+    def get_offset(self) -> str:
+        offset, _ = self._origin()
+        return self.fix_minus(f"{offset:+.15g}") if offset else ""
+
+    def _origin(self) -> tuple[float, int]:
+        """The offset, and the power of ten that spans the axis."""
+        low, high = self.axis.get_view_interval() if self.axis else (0.0, 1.0)
+        middle, power = (low + high) / 2, math.ceil(math.log10(abs(high - low)))
+        return round(middle, -power) if abs(middle) > 1000 * abs(high - low) else 0.0, power
 
 
 class _Figure(Figure):
@@ -273,7 +291,8 @@ def _grid(count: int, columns: int | None, pads: Sequence[float], size: _Size) -
             stacks[-1].append(axes := figure.add_axes((left / width, bottom / height, span / width, pad / height)))
             axes.yaxis.set_label_coords(-0.7 * size.left / span, 1)
             axes.xaxis.set_label_coords(1, -0.37 * size.bottom / pad)
-            axes.xaxis.set_major_formatter("{x:.7g}")  # a power of ten at the axis' end would overprint its label
+            axes.xaxis.set_major_formatter(_OffsetFormatter())
+            axes.xaxis.get_offset_text().set(x=0, ha="left")  # at the right end it would overprint the title
         for upper in stacks[-1][:-1]:
             upper.set_xticks([])
     return figure, stacks

@@ -12,7 +12,14 @@ __all__ = ["histograms"]
 
 
 def histograms(result: Assessment) -> dict[str, dict[str, "hist.Hist[Any]"]]:
-    """By group, then by feature. A group with nothing in it is left out."""
+    """Collect the contents of hists.coffea.
+
+    Args:
+        result: A run's result.
+
+    Returns:
+        The histograms by group, then by feature. A group with nothing in it is left out.
+    """
     groups: dict[str, dict[str, hist.Hist[Any]]] = {}
 
     def add(group: str, binning: Binning, axis: str, templates: dict[tuple[str, ...], Template]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from coffea_abcdnn import plots, storage
+from coffea_abcdnn.plots.labels import region_text
 from coffea_abcdnn.report.rendering import REPORT, Image, embedded, render, saved
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.report.tables import budget_tables, closure_tables, control_table, yield_table
@@ -52,6 +53,7 @@ def notebook_view(result: Assessment) -> str:
 def _tables(result: Assessment) -> dict[str, Any]:
     return {
         "result": result,
+        "remarks": [region_text(result, remark) for remark in result.remarks],
         "yields": yield_table(result),
         "budgets": list(budget_tables(result)),
         "closures": list(closure_tables(result)),
@@ -74,7 +76,7 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
     for number, held in enumerate(result.held_out, 1):
         if held.has_shape:
             caption = (
-                f"{held.closure.region}: the data, and their prediction scaled to them. "
+                f"{region_text(result, held.closure.region)}: the data, and their prediction scaled to them. "
                 "The band is the uncertainty of the shape, before any widening."
             )
             yield "validation", f"closure_{number}", caption, plots.closure(result, held.closure.region)

@@ -133,7 +133,7 @@ def fit_section(statistics: Statistics, folder: Path, against: str | None = None
     Returns:
         The section, as HTML.
     """
-    caption = "The upper limits. A signal is excluded where its limit lies below the red line."
+    caption = "The upper limits. A signal is excluded where its limit is smaller than the value in red."
     scan = saved(plots.limit_scan(statistics.limits, against), caption, folder, "fit/figures/limits.pdf")
     reviews = []
     for name, review in statistics.reviews.items():

@@ -7,12 +7,21 @@ from typing import Any
 from coffea_abcdnn.core.columns import weights
 from coffea_abcdnn.core.prediction import Yield
 from coffea_abcdnn.core.template import Template
+from coffea_abcdnn.report.agreement import agreement
 from coffea_abcdnn.validation import Assessment
 
 __all__ = ["summary", "with_error"]
 
 
 def summary(result: Assessment) -> dict[str, Any]:
+    """Collect the contents of summary.json.
+
+    Args:
+        result: A run's result.
+
+    Returns:
+        Its yields, validation and regions, any `summary()` of the method's diagnostics, and its record.
+    """
     validation = result.validation
     describe = getattr(result.estimate.diagnostics, "summary", None)
     own = {
@@ -41,13 +50,21 @@ def summary(result: Assessment) -> dict[str, Any]:
             }
             for region in result.control_regions
         },
-        **({"diagnostics": describe()} if describe else {}),
+        **({"diagnostics": describe()} if callable(describe) else {}),
     }
     return own | {key: value for key, value in result.record.items() if key not in own}
 
 
 def with_error(value: float, error: float) -> str:
-    """To the second digit of the error, and at least to whole events."""
+    """Write a yield with its error.
+
+    Args:
+        value: The yield.
+        error: Its error.
+
+    Returns:
+        Both to the second digit of the error, and at least to whole events.
+    """
     digits = max(0, 1 - math.floor(math.log10(error))) if error > 0 else 0
     return f"{value:,.{digits}f} ± {error:,.{digits}f}"
 
@@ -58,13 +75,16 @@ def _yield(total: Yield) -> dict[str, Any]:
 
 def _signal_region(result: Assessment, name: str) -> dict[str, Any]:
     region, regions = result.signal_regions[name], result.regions
+    total = agreement(result, name)
+    unblinded = {"p_values": {"yield": total.yield_p_value, "spectrum": total.spectrum_p_value}}
     return {
         "cells": [regions.label(cell) for cell in regions.signal[name]] if regions else [],
         "yield": _yield(result.predictions[name].total),
         "shape_errors": {feature: _shape_errors(template) for feature, template in result.templates[name].items()},
         "backgrounds": {key: float(weights(each.events).sum()) for key, each in region.backgrounds.items()},
+        "total_background": {"value": total.value, "error": total.error},
         "signals": {key: float(weights(events).sum()) for key, events in region.signals.items()},
-        **({} if region.observed is None else {"observed": float(weights(region.observed).sum())}),
+        **({} if region.observed is None else {"observed": float(weights(region.observed).sum()), **unblinded}),
     }
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from coffea_abcdnn.core.nuisance import source_label
+from coffea_abcdnn.plots.checks import contaminating
+from coffea_abcdnn.plots.labels import region_text
 from coffea_abcdnn.report.summary import summary, with_error
 from coffea_abcdnn.validation import Assessment
 from coffea_abcdnn.validation.assessment import region_title
@@ -48,23 +50,50 @@ def count_text(value: float) -> str:
 
 
 def yield_table(result: Assessment) -> Table:
+    """List the events of each signal region.
+
+    Args:
+        result: A run's result.
+
+    Returns:
+        The backgrounds with their total, the signals, and once unblinded the data with their p-values.
+    """
     regions = summary(result)["signal_regions"]
     columns = list(regions.values())
-    rows = [["Prediction", *(with_error(each["yield"]["value"], each["yield"]["error"]) for each in columns)]]
-    for group, role in (("backgrounds", "fixed"), ("signals", "signal")):
-        rows += [
-            [f"{name} ({role})", *(count_text(each[group][name]) for each in columns)] for name in columns[0][group]
-        ]
+
+    def estimated(title: str, key: str) -> list[str]:
+        return [title, *(with_error(each[key]["value"], each[key]["error"]) for each in columns)]
+
+    def simulated(group: str, role: str) -> Iterator[list[str]]:
+        for name in dict.fromkeys(name for each in columns for name in each[group]):
+            yield [f"{name} ({role})", *(count_text(each[group].get(name, 0)) for each in columns)]
+
+    fixed = list(simulated("backgrounds", "fixed"))
+    rows = [estimated("Prediction", "yield"), *fixed]
+    if fixed or not result.blind:
+        rows.append(estimated("Total background", "total_background"))
+    rows += simulated("signals", "signal")
     rows.append(["Data", *(count_text(each["observed"]) if "observed" in each else "blind" for each in columns)])
+    for test in ("yield", "spectrum"):
+        p_values = [each.get("p_values", {}).get(test) for each in columns]
+        if any(each is not None for each in p_values):
+            rows.append([f"p-value of the {test}", *("–" if each is None else p_text(each) for each in p_values)])
     titles = [
-        region_title(name) + f" ({'; '.join(each['cells'])})" * (len(each["cells"]) == 1)
+        region_title(name) + f" ({region_text(result, '; '.join(each['cells']))})" * (len(each["cells"]) == 1)
         for name, each in regions.items()
     ]
     return Table("Yields", ["Events", *titles], rows)
 
 
 def budget_tables(result: Assessment) -> Iterator[Table]:
-    """For each signal region, each source's relative effect on the yield and on each feature's shape."""
+    """List each source's relative effect on the yield and on each feature's shape.
+
+    Args:
+        result: A run's result.
+
+    Yields:
+        A table for each signal region.
+    """
     regions = summary(result)["signal_regions"]
     for name, region in regions.items():
         rates: dict[str, float] = {}
@@ -81,7 +110,15 @@ def budget_tables(result: Assessment) -> Iterator[Table]:
 
 
 def closure_tables(result: Assessment, *, brief: bool = False) -> Iterator[Table]:
-    """One for each held-out region. `brief` keeps only the least likely of its correlations."""
+    """List the closure tests.
+
+    Args:
+        result: A run's result.
+        brief: Whether to keep only the least likely of a region's correlations.
+
+    Yields:
+        A table for each held-out region.
+    """
     validation = result.validation
     for region, group in itertools.groupby(validation.checks, lambda check: check.region):
         checks = list(group)
@@ -92,17 +129,31 @@ def closure_tables(result: Assessment, *, brief: bool = False) -> Iterator[Table
             [check.subject, check.difference, p_text(check.p_value), "FAIL" if index in failed else "ok"]
             for index, check in enumerate(checks)
         ]
-        yield Table(f"Closure in {region}", ["Test", "Difference", "p-value", "Result"], rows, failed)
+        yield Table(
+            f"Closure in {region_text(result, region)}", ["Test", "Difference", "p-value", "Result"], rows, failed
+        )
 
 
 def control_table(result: Assessment) -> Table:
+    """List the events of each control region.
+
+    Args:
+        result: A run's result.
+
+    Returns:
+        The data, the fixed backgrounds, and the share of the signals that the figures show and of the largest.
+    """
     regions = result.control_regions
     fixed = any(region.background for region in regions)
-    signals = list(regions[0].signals) if regions else []
+    signals = contaminating(result)
     header = ["Region", "Data", *["Fixed backgrounds"] * fixed, *(f"{name} / data" for name in signals)]
     rows = [
-        [region.label, count_text(region.data), *[count_text(region.background)] * fixed]
-        + [f"{100 * share:.2g}%" if abs(share) < 0.1 else f"{share:.0%}" for share in region.contamination.values()]
+        [region_text(result, region.label), count_text(region.data), *[count_text(region.background)] * fixed]
+        + [_share_text(region.contamination[name]) for name in signals]
         for region in regions
     ]
     return Table("Control regions", header, rows)
+
+
+def _share_text(share: float) -> str:
+    return f"{100 * share:.2g}%" if abs(share) < 0.1 else f"{share:.0%}"

@@ -6,6 +6,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from coffea_abcdnn.plots.labels import region_text
 from coffea_abcdnn.report.tables import Table, budget_tables, closure_tables, yield_table
 from coffea_abcdnn.validation import Assessment
 
@@ -29,7 +30,7 @@ def closing(result: Assessment) -> Group:
     verdict = Text.assemble(
         (f"Validation: {validation.verdict}. ", f"bold {_COLOURS[result.passed]}"), validation.explanation
     )
-    return Group(*map(rich_table, tables), *map(Text, result.remarks), verdict)
+    return Group(*map(rich_table, tables), *(Text(region_text(result, each)) for each in result.remarks), verdict)
 
 
 def rich_table(table: Table) -> RichTable:

@@ -21,7 +21,8 @@ _MOST_OUTSIDE = 0.1  # the share of events beyond a binning's range at which a p
 class ControlRegion:
     """`histograms[feature]` holds "data", and "background", "fitted" and "source" where they exist.
 
-    The last two have the total of the data less the background. `signals` are yields.
+    The last two have the total of the data less the background. `signals` are yields. `integers` are the controls
+    that are whole numbers in its data.
     """
 
     label: str
@@ -30,6 +31,7 @@ class ControlRegion:
     background: float
     signals: Mapping[str, float]
     histograms: Mapping[str, Mapping[str, Template]]
+    integers: tuple[str, ...] = ()
 
     @property
     def contamination(self) -> dict[str, float]:
@@ -84,6 +86,7 @@ def control_regions(
         count, known = (float(weights(parts.get(label, {})).sum()) for parts in (data, background))
         yields = {name: float(weights(parts[label]).sum()) for name, parts in signals.items()}
         filled = {name: histograms(label, name, count - known) for name in binnings}
-        return ControlRegion(label, cell, count, known, yields, filled)
+        integers = tuple(name for name in regions.edges if np.all(np.modf(data[label][name])[0] == 0))
+        return ControlRegion(label, cell, count, known, yields, filled, integers)
 
     return tuple(region(label, cell) for label, (cell,) in groups.items())
