@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/.package
 	$(BIN)/abcdnn demo -o out/demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.tools
+	$(BIN)/mkdocs build
 
 $(VENV)/.package: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
