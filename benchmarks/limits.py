@@ -1,8 +1,8 @@
 """CPU time of our likelihood against pyhf and cabinetry, with their answers side by side.
 
-    python benchmarks/limits.py [--signals 20] [--compared 1] [--ranked 3]
+    python benchmarks/limits.py [--signals 20] [--compared 1] [--ranked 3] [--channels 4] [--systematics 35]
 
-The search has 4 channels of 15 bins and 35 systematics, and its data hold a small excess. We fit every signal,
+The search has 15 bins in each channel, and its data hold a small excess. We fit every signal,
 from the files. pyhf's `upper_limit` takes `compared` of them and cabinetry's `ranking` takes `ranked` parameters,
 and their times are scaled up to the whole. Both use their default backend, numpy.
 """
@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_limits
 
 from coffea_abcdnn.fit import asymptotics, diagnostics, limits
 from coffea_abcdnn.fit.likelihood import Likelihood
+from coffea_abcdnn.report.limits import write_limits
 
 
 def timed(function):
@@ -40,6 +41,7 @@ def compare_limits(workspaces, compared):
             (path := Path(folder, "signals", name)).mkdir(parents=True)
             (path / "workspace.json").write_text(json.dumps(specification))
         ours, seconds = timed(lambda: limits(folder))
+        _, whole = timed(lambda: write_limits(folder))
     times, ratios = [], []
     for name in np.array_split(list(workspaces), compared):
         name = name[len(name) // 2]
@@ -49,6 +51,7 @@ def compare_limits(workspaces, compared):
         ratios.append(np.divide([ours[name].limit, *ours[name].expected_limits], [observed, *expected]))
     agreement = f"six limits within {np.abs(np.subtract(ratios, 1)).max():.2%}"
     row(f"{len(workspaces)} signals' limits (pyhf)", seconds, np.mean(times) * len(workspaces), agreement)
+    row("all of `abcdnn limit` (the same)", whole, np.mean(times) * len(workspaces), "with a review and its figures")
 
 
 def compare_statistics(specification, ranked):
@@ -70,6 +73,15 @@ def compare_statistics(specification, ranked):
     ((z, _), seconds), (their_z, spent) = timed(significance), timed(lambda: cabinetry.fit.significance(model, data))
     row("significance (cabinetry)", seconds, spent, f"Z = {z:.3f} and {their_z.observed_significance:.3f}")
 
+    def goodness():
+        return diagnostics.goodness_of_fit(likelihood, likelihood.fit(likelihood.observed), with_signal=True)
+
+    (ours, seconds), (tested, spent) = (
+        timed(goodness),
+        timed(lambda: cabinetry.fit.fit(model, data, goodness_of_fit=True)),
+    )
+    row("goodness of fit (cabinetry)", seconds, spent, f"p = {ours.p_value:.3f} and {tested.goodness_of_fit:.3f}")
+
     impacts, seconds = timed(lambda: diagnostics.impacts(profile))
     fixed, shifts, spent = model.config.suggested_fixed(), [], 0.0
     for name in list(impacts)[:ranked]:  # `ranking` takes no list of parameters, so these are its post-fit fits
@@ -89,13 +101,16 @@ def main():
     parser.add_argument("--signals", type=int, default=20)
     parser.add_argument("--compared", type=int, default=1)
     parser.add_argument("--ranked", type=int, default=3)
+    parser.add_argument("--channels", type=int, default=4)
+    parser.add_argument("--systematics", type=int, default=35)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="pyhf")
-    workspaces = {f"x{mass:.0f}": search(mass, excess=1) for mass in np.linspace(600, 1550, arguments.signals)}
+    size = {"channels": arguments.channels, "systematics": arguments.systematics, "excess": 1}
+    workspaces = {f"x{mass:.0f}": search(mass, **size) for mass in np.linspace(600, 1550, arguments.signals)}
     print(f"{'':34} {'ours':>10} {'theirs':>11} {'ratio':>9}")
     with threadpool_limits(1):
-        compare_statistics(search(900, excess=1), arguments.ranked)
+        compare_statistics(search(900, **size), arguments.ranked)
         compare_limits(workspaces, arguments.compared)
 
 
