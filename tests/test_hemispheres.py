@@ -8,6 +8,7 @@ import sys
 import awkward as ak
 import numpy as np
 import pytest
+import vector
 from coffea.nanoevents import NanoAODSchema, NanoEventsFactory
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -268,8 +269,6 @@ def test_own_variables_see_each_hemisphere_in_its_own_frame():
 
 
 def test_energies_cartesian_vectors_and_nested_fields():
-    import vector
-
     wide = random_jets(300, dtype=float)
     expected = split(wide).mix((1, 2)).Jet
     energy = np.hypot(wide.pt * np.cosh(wide.eta), wide.mass)

@@ -1,7 +1,7 @@
 """The jets of many hemispheres, and how two of them become an event."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,11 @@ import numpy as np
 from coffea_abcdnn.core import columns
 from coffea_abcdnn.core.columns import Array, Columns
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.hemispheres import coordinates
 from coffea_abcdnn.hemispheres import jets as flat_jets
 from coffea_abcdnn.hemispheres.compiled import compiled
 
 __all__ = ["Halves"]
-
-_CARTESIAN: dict[str, Callable[[Array, Array], Array]] = {
-    "px": lambda eta, phi: np.cos(phi),
-    "py": lambda eta, phi: np.sin(phi),
-    "pz": lambda eta, phi: np.sinh(eta),
-}
 
 
 @dataclass(frozen=True)
@@ -73,9 +68,8 @@ class Halves:
         rows = np.arange(len(self))
         own_frame = np.array([[0, 1, 1]], self.frames.dtype)
         nothing = np.full_like(rows, -1)
-        jets, tagged = self._placed(np.stack([rows, nothing], axis=1), own_frame, np.zeros((len(self), 2), np.int64))[
-            :2
-        ]
+        jets, tagged, *_ = self._placed(np.stack([rows, nothing], axis=1), own_frame, np.zeros((len(self), 2), int))
+        jets = flat_jets.with_coordinates_updated(jets)
         return flat_jets.jagged(ak.with_field(jets, tagged, "tagged"), self.offsets)
 
     def assemble(
@@ -90,9 +84,7 @@ class Halves:
             donor, slot = donors.ravel().clip(min=0), slots.ravel()
             shifts = recipients.frames[slot, 2] * (recipients.rapidity[slot] - self.rapidity[donor])
             jets = _boosted(jets, source, shifts, max_eta)
-        if stale := [name for name in _CARTESIAN if name in jets.fields]:
-            pt, eta, phi = (np.asarray(jets[name]) for name in ("pt", "eta", "phi"))
-            jets = flat_jets.with_fields(jets, **{name: pt * _CARTESIAN[name](eta, phi) for name in stale})
+        jets = flat_jets.with_coordinates_updated(jets)
         return flat_jets.jagged(jets, offsets), flat_jets.jagged(ak.Array(tagged), offsets)
 
     def _placed(self, donors: Array, frames: Array, slots: Array) -> tuple[ak.Array, Array, Array, Array]:
@@ -149,7 +141,8 @@ def _boosted(jets: ak.Array, source: Array, shifts: Array, max_eta: float) -> ak
         moved = np.arcsinh(transverse * np.sinh(rapidity) / pt).astype(eta.dtype)
     stays = np.bincount(source, ~(np.abs(moved) <= max_eta))[source] > 0
     changed = {"eta": np.where(stays, eta, moved)}
-    if "energy" in jets.fields:
-        energy = np.asarray(jets["energy"])
-        changed["energy"] = np.where(stays, energy, (transverse * np.cosh(rapidity)).astype(energy.dtype))
+    for name in {*coordinates.ENERGIES[:-1], coordinates.fourth_coordinate(jets.fields)} & set(jets.fields):
+        if name in coordinates.ENERGIES:
+            energy = np.asarray(jets[name])
+            changed[name.lower()] = np.where(stays, energy, (transverse * np.cosh(rapidity)).astype(energy.dtype))
     return flat_jets.with_fields(jets, **changed)

@@ -8,6 +8,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.hemispheres import coordinates
 
 __all__ = [
     "MAX_JETS",
@@ -21,12 +22,13 @@ __all__ = [
     "shared_with",
     "take",
     "unpack",
+    "with_coordinates_updated",
     "with_fields",
 ]
 
 MAX_JETS = 255
 _MAX_ETA = 100.0
-_OTHER_COORDINATES = frozenset({"px", "py", "pz", "x", "y", "z", "t", "rho", "tau", "theta"})
+_GIVEN = "given_coordinates"  # a parameter of the records: those of x, y and z that are momenta
 
 
 def flatten(jets: ak.Array, tagged: ak.Array) -> tuple[Array, ak.Array, Array]:
@@ -46,21 +48,40 @@ def flatten(jets: ak.Array, tagged: ak.Array) -> tuple[Array, ak.Array, Array]:
 
 
 def _polar(flat: ak.Array) -> ak.Array:
-    """Jets in pt, eta and phi. Other coordinates, and NanoEvents' indices into a chunk, would not survive a move."""
+    """The jets with the fields pt, eta and phi, and without NanoEvents' indices, which would not survive a move."""
     fields = {name: flat[name] for name in flat.fields if not name.endswith("IdxG")}
-    if "pt" not in fields or "eta" not in fields:
-        fields = {name: values for name, values in fields.items() if name not in _OTHER_COORDINATES}
-    for name in ("pt", "eta", "phi", "energy" if "energy" in fields and "mass" not in fields else "mass"):
-        if name not in fields and not hasattr(flat, name):
-            raise InputError(f"Jets need pt, eta, phi, and mass or energy. These have {', '.join(flat.fields)}.")
+    known = {*fields, *(name for name in ("pt", "eta", "phi", "mass") if hasattr(flat, name))}
+    spatial = coordinates.spatial_coordinates(fields) or coordinates.spatial_coordinates(known)
+    fourth = coordinates.fourth_coordinate(fields) or coordinates.fourth_coordinate(known)
+    if spatial is None or fourth is None:
+        raise InputError(
+            "Jets need pt, eta, phi, and mass or energy, or other coordinates of a four-vector, such as px, py, pz "
+            f"and E. These have {', '.join(flat.fields)}."
+        )
+
+    def read(name: str) -> Array:
         values = numbers(fields[name] if name in fields else getattr(flat, name), f"The jets' {name}")
-        if name == "pt" and (values < 0).any():
-            raise InputError("Some jets have a negative pt. Remove padding, such as -999, first.")
-        if name == "eta" and (np.abs(values) > _MAX_ETA).any():
-            raise InputError(f"Some jets have |eta| above {_MAX_ETA:g}. Remove padding, such as -999, first.")
-        fields[name] = values if values.dtype in (np.float32, np.float64) else values.astype(np.float64)
-    name = flat.layout.purelist_parameter("__record__")
-    return ak.materialize(ak.zip(fields, depth_limit=1, with_name=name, behavior=flat.behavior))
+        return values if values.dtype in (np.float32, np.float64) else values.astype(np.float64)
+
+    polar = coordinates.to_polar({name: read(name) for name in spatial})
+    if (polar["pt"] < 0).any():
+        raise InputError("Some jets have a negative pt. Remove padding, such as -999, first.")
+    if not (np.abs(polar["eta"]) <= _MAX_ETA).all():
+        raise InputError(f"Some jets have |eta| above {_MAX_ETA:g}. Remove padding, such as -999, first.")
+    fields[fourth] = read(fourth)
+    record, given = (flat.layout.purelist_parameter(name) for name in ("__record__", _GIVEN))
+    if record is not None and _is_vector(flat) and set(spatial) != set(polar):
+        # A vector has one set of coordinates, and computes the others.
+        fields = {name: each for name, each in fields.items() if name not in spatial}
+        record = "Momentum4D" if record == "Vector4D" else record
+    given = given or [name for name in spatial if name in ("x", "y", "z") and name in fields]
+    parameters = {_GIVEN: given} if given else None
+    jets = ak.zip(fields | polar, depth_limit=1, with_name=record, parameters=parameters, behavior=flat.behavior)
+    return ak.materialize(jets)
+
+
+def _is_vector(flat: ak.Array) -> bool:
+    return hasattr(type(flat), "to_xyzt")
 
 
 def numbers(values: Any, what: str) -> Array:
@@ -77,10 +98,23 @@ def numbers(values: Any, what: str) -> Array:
 
 
 def masses(flat: ak.Array) -> Array:
-    if "mass" in flat.fields:
-        return np.asarray(flat["mass"])
-    pt, eta, energy = (np.asarray(flat[name], np.float64) for name in ("pt", "eta", "energy"))
+    """Each jet's mass: as given, or √(E² − p²)."""
+    name = coordinates.fourth_coordinate(flat.fields)
+    if name in coordinates.MASSES:
+        return np.asarray(flat[name])
+    pt, eta, energy = (np.asarray(flat[each], np.float64) for each in ("pt", "eta", name))
     return np.asarray(np.sqrt((energy**2 - (pt * np.cosh(eta)) ** 2).clip(min=0)))
+
+
+def with_coordinates_updated(flat: ak.Array) -> ak.Array:
+    """Moved jets, with any further coordinates that they hold made to agree with their pt, eta and phi."""
+    names = [
+        name for name in ("px", "py", "pz", "theta", *(flat.layout.parameter(_GIVEN) or ())) if name in flat.fields
+    ]
+    if not names:
+        return flat
+    pt, eta, phi = (np.asarray(flat[name]) for name in ("pt", "eta", "phi"))
+    return with_fields(flat, **{name: coordinates.DERIVED[name](pt, eta, phi) for name in names})
 
 
 def take(flat: ak.Array, rows: Array, **replaced: Array) -> ak.Array:
@@ -97,6 +131,7 @@ def take(flat: ak.Array, rows: Array, **replaced: Array) -> ak.Array:
 
 
 def with_fields(flat: ak.Array, **replaced: Array) -> ak.Array:
+    """Flat jets with new values for some of their fields, which are named in lower case."""
     return _like(flat, {name: replaced.get(name.lower(), flat[name]) for name in flat.fields})
 
 
@@ -111,10 +146,11 @@ def shared_with(flat: ak.Array, other: ak.Array) -> ak.Array:
 
 
 def _like(flat: ak.Array, fields: dict[str, Any]) -> ak.Array:
-    return ak.zip(fields, depth_limit=1, with_name=flat.layout.parameter("__record__"), behavior=flat.behavior)
+    return ak.zip(fields, depth_limit=1, parameters=flat.layout.parameters, behavior=flat.behavior)
 
 
 def jagged(flat: ak.Array, offsets: Array) -> ak.Array:
+    """The `flat` rows as lists that start at the `offsets`."""
     return ak.Array(ak.contents.ListOffsetArray(ak.index.Index64(offsets), flat.layout), behavior=flat.behavior)
 
 

@@ -37,7 +37,14 @@ class Library:
 
     @classmethod
     def open(cls, parts: Iterable["storage.Location | Library"]) -> "Library":
-        """A library of several saved `Hemispheres`. Their jets stay in the files, which are read one at a time."""
+        """A library of several saved `Hemispheres`. Their jets stay in the files, which are read one at a time.
+
+        Args:
+            parts: The paths or URLs that `Hemispheres.save` wrote, or libraries.
+
+        Returns:
+            One library, in which the search is over all the parts.
+        """
         if isinstance(parts, str | os.PathLike) or not (parts := list(parts)):
             raise InputError("Give a list of one or more files.")
         opened = [part if isinstance(part, Library) else cls._of_file(os.fspath(part)) for part in parts]

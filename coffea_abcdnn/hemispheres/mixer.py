@@ -1,7 +1,7 @@
 """From recipients and a library to mixed events."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import awkward as ak
 import numpy as np
@@ -9,22 +9,47 @@ import numpy as np
 from coffea_abcdnn.core.columns import WEIGHT, Array
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres import jets as flat_jets
+from coffea_abcdnn.hemispheres.halves import Halves
 from coffea_abcdnn.hemispheres.library import Library
-from coffea_abcdnn.hemispheres.matching import CATEGORIES
+from coffea_abcdnn.hemispheres.matching import CATEGORIES, Keys
 from coffea_abcdnn.hemispheres.search import Neighbours
 
-if TYPE_CHECKING:
-    from coffea_abcdnn.hemispheres.sample import Hemispheres
-
-__all__ = ["Mixer"]
+__all__ = ["Mixed", "Mixer", "Recipients"]
 
 _MOST_MOVES = 8
 
 
-class Mixer:
-    """Searches once, as deep as `k`, and then mixes any of the recipients with any neighbours up to that."""
+class Recipients(Protocol):
+    """What the mixer needs of the events whose hemispheres it replaces. `Hemispheres` is the usual case."""
 
-    def __init__(self, recipients: "Hemispheres", library: Library, k: int, *, boost: bool = False) -> None:
+    @property
+    def halves(self) -> Halves: ...
+
+    @property
+    def keys(self) -> Keys: ...
+
+    def event_fields(self, rows: Array) -> dict[str, Any]: ...
+
+
+class Mixed(NamedTuple):
+    """Mixed `events`, their jets' `tagged` mask, and the (events, 2) `donors` in the library, or −1 for none."""
+
+    events: ak.Array
+    tagged: ak.Array
+    donors: Array
+
+
+class Mixer:
+    """Searches once, and then mixes any of the recipients with any of their neighbours.
+
+    Args:
+        recipients: The events whose hemispheres are replaced.
+        library: The donors.
+        k: The highest rank of a neighbour that will be asked for.
+        boost: Whether donors also move along the beam, to their recipient's rapidity.
+    """
+
+    def __init__(self, recipients: Recipients, library: Library, k: int, *, boost: bool = False) -> None:
         keys = recipients.keys
         keys.check_like(library.keys)
         self.recipients, self.library = recipients, library
@@ -33,16 +58,13 @@ class Mixer:
         self._found = library.index.search(keys.categories, keys.values, keys.owners.repeat(2, axis=0), k)
         self._even_out()
 
-    def every(self, pairs: Array) -> tuple[ak.Array, ak.Array, Array]:
+    def every(self, pairs: Array) -> Mixed:
         """As `mix`, for all recipients with the first pair, then all with the next. Weights keep their sum."""
-        count = len(self.recipients)
+        count = len(self.recipients.keys.owners)
         return self.mix(np.tile(np.arange(count), len(pairs)), pairs.repeat(count, axis=0), 1 / len(pairs))
 
-    def mix(self, rows: Array, pairs: Array, scale: float = 1.0) -> tuple[ak.Array, ak.Array, Array]:
-        """Mix each of the recipients `rows` with its own (k1, k2).
-
-        Returns the events, their jets' tags, and the (rows, 2) hemispheres of the library that they are made of.
-        """
+    def mix(self, rows: Array, pairs: Array, scale: float = 1.0) -> Mixed:
+        """Mix each of the recipients `rows` with its own (k1, k2) in `pairs`, and multiply the weights by `scale`."""
         recipients = self.recipients
         slots = np.stack([2 * rows, 2 * rows + 1], axis=1)
         donors, distances, ranks = self._found.at(slots, pairs)
@@ -60,7 +82,7 @@ class Mixer:
             donor |= {"k": ranks[:, side].copy(), "distance": distances[:, side].copy()}
             fields[f"donor{side + 1}"] = ak.zip(donor)
         fields["distance"] = np.sqrt(distances[:, 0] ** 2 + distances[:, 1] ** 2)
-        return flat_jets.events(fields), tagged, donors
+        return Mixed(flat_jets.events(fields), tagged, donors)
 
     def _search(self, slots: Array, *others: Array) -> Neighbours:
         """For some of the hemispheres again, leaving out the owners in `others` too."""

@@ -50,13 +50,21 @@ class Hemispheres:
         matching: str = "momentum",
         variables: Sequence[Variable] | None = None,
     ) -> "Hemispheres":
-        """Split jagged `jets` (pt, eta, phi, mass or energy, and any other fields) with the jagged mask `tagged`.
+        """Split events along their transverse thrust axis, the unit vector n that maximises Σ |p_T · n|.
 
-        `ids` has the fields run, luminosityBlock and event, as NanoEvents do; the default numbers the
-        rows. Mixed events take their recipient's `weight` and the fields in `carry`.
+        Args:
+            jets: Each event's jets, with pt, eta, phi and mass or any other coordinates of `vector`, and any
+                further fields.
+            tagged: True or false for each jet.
+            ids: Anything with the fields run, luminosityBlock and event, as NanoEvents. By default rows are numbered.
+            weight: One for each event. A mixed event takes its recipient's.
+            carry: Event fields, by name, that a mixed event takes from its recipient.
+            matching: "momentum" or "published": the variables of the distance, and how a donor is turned.
+            variables: Other variables for the distance: names, and functions that get each hemisphere's jets in its
+                own frame, with the field `tagged`.
 
-        `matching` is "momentum" or "published". `variables` replaces its variables with names and with
-        functions, which get each hemisphere's jets in its own frame, with the field `tagged`.
+        Returns:
+            The events, as recipients and as donors.
         """
         rule = Matching(matching, variables)
         offsets, flat, tags = flat_jets.flatten(jets, tagged)
@@ -92,7 +100,14 @@ class Hemispheres:
 
     @classmethod
     def concatenate(cls, parts: Iterable["Hemispheres"]) -> "Hemispheres":
-        """Join chunks that were split apart. Mixing gives the same events however they were divided."""
+        """Join chunks that were split apart. Mixing gives the same events however they were divided.
+
+        Args:
+            parts: One or more chunks, with the same matching and the same fields.
+
+        Returns:
+            Their events, in order.
+        """
         if not (parts := list(parts)):
             raise InputError("There are no hemispheres to join.")
         if len(parts) == 1:
@@ -111,15 +126,19 @@ class Hemispheres:
     ) -> ak.Array:
         """Replace each event's two hemispheres with their k1-th and k2-th nearest neighbours in the `library`.
 
-        `pairs` are (k1, k2), or "training", "validation" or "application". The library is by default these
-        events. The result has all events for the first pair, then all for the next; their weights add up
-        to the recipients'. With `boost`, donors also move along the beam to their recipient's rapidity.
+        Args:
+            pairs: One (k1, k2), a list of them, or the set "training", "validation" or "application".
+            library: The donors. By default these events.
+            boost: Whether donors also move along the beam, to their recipient's rapidity.
+
+        Returns:
+            All events for the first pair, then all for the next. Their weights add up to the recipients'.
         """
         ks, library = as_pairs(pairs), self if library is None else library
         if not isinstance(library, Hemispheres | Library):
             raise InputError(f"The library must be Hemispheres, not {type(library).__name__}.")
         donors = library.library if isinstance(library, Hemispheres) else library
-        return Mixer(self, donors, int(ks.max()), boost=boost).every(ks)[0]
+        return Mixer(self, donors, int(ks.max()), boost=boost).every(ks).events
 
     def events(self) -> ak.Array:
         """The events as they were, with the fields of mixed events that are not about donors."""
@@ -136,30 +155,45 @@ class Hemispheres:
         return ak.unflatten(flat_jets.events({"Jet": jets, **fields}), 2)
 
     def save(self, location: storage.Location) -> None:
-        """Write one file, at a path or an fsspec URL."""
+        """Write one file.
+
+        Args:
+            location: A path or an fsspec URL.
+        """
         storage.save(location, self.state(), KIND)
 
     @classmethod
     def load(cls, location: storage.Location) -> "Hemispheres":
+        """Read what `save` wrote.
+
+        Args:
+            location: A path or an fsspec URL.
+
+        Returns:
+            The events. Their jets have the methods of vector or coffea, by the name of their records.
+        """
         return cls.from_state(storage.load(location, KIND))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Hemispheres":
+        """The events whose `state` this is."""
         carried = {name: flat_jets.unpack(*packed) for name, packed in state["carried"].items()}
         return cls(Halves.from_plain(state["halves"]), state["keys"], state[WEIGHT], carried)
 
     @cached_property
     def library(self) -> Library:
+        """These events as donors."""
         return Library(self.keys, [self.halves], [len(self.halves)])
 
     def take(self, rows: Array) -> "Hemispheres":
-        """The events at these positions."""
+        """The events at the positions `rows`."""
         keys, slots = self.keys, (2 * rows[:, None] + np.arange(2)).ravel()
         keys = replace(keys, categories=keys.categories[slots], values=keys.values[slots], owners=keys.owners[rows])
         carried = {name: ak.to_packed(values[rows]) for name, values in self.carried.items()}
         return Hemispheres(self.halves.take(slots), keys, self.weight[rows], carried)
 
     def event_fields(self, rows: Array) -> dict[str, Any]:
+        """The weight, the identity and the carried fields of the events at the positions `rows`."""
         first = 2 * rows
         ids = {name: values.take(first) for name, values in self.halves.ids.items()}
         carried = {name: ak.to_packed(values[rows]) for name, values in self.carried.items()}

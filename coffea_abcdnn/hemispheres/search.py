@@ -39,6 +39,8 @@ class Neighbours:
 class Index:
     """The search over a library's keys. It builds the tree of a category when first asked for it.
 
+    The squared distance is d² = Σ_v (x_v − x'_v)² / Var(x_v), with each variance taken within the category.
+
     `least` is the smallest number of jets, and of tags, in any of the library's events.
     """
 

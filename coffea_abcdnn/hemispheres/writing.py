@@ -11,7 +11,12 @@ __all__ = ["write_events"]
 
 
 def write_events(location: storage.Location, events: ak.Array) -> None:
-    """Write a .root or .parquet file with NanoAOD's names: nJet, Jet_pt, donor1_event and so on."""
+    """Write a .root or .parquet file with NanoAOD's names: nJet, Jet_pt, donor1_event and so on.
+
+    Args:
+        location: A path or an fsspec URL, whose ending chooses the format.
+        events: As `Hemispheres.mix` returns them.
+    """
     writers = {"root": storage.write_root, "parquet": storage.write_parquet}
     if (suffix := os.fspath(location).rsplit(".", 1)[-1].lower()) not in writers:
         raise InputError(f"Events are written to a .root or a .parquet file, not to {location}.")
