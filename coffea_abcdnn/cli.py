@@ -38,15 +38,15 @@ def run(
     fresh: Annotated[bool, typer.Option("--fresh", help="Reuse no step of an earlier run.")] = False,
 ) -> None:
     """Predict the signal region, resuming from finished steps."""
-    from coffea_abcdnn.config import Config
+    from coffea_abcdnn.workflow.config import Config
 
     checked = Config.load(config)
 
     import rich
 
-    from coffea_abcdnn import workflow
+    from coffea_abcdnn.workflow import runs
 
-    if (result := workflow.run(checked, output, step=step, fresh=fresh)) is not None:
+    if (result := runs.run(checked, output, step=step, fresh=fresh)) is not None:
         rich.print(result)
         typer.echo(f"Report: {Path(output, 'report.html')}")
 
@@ -81,12 +81,12 @@ def apply(
     output: OutputOption,
 ) -> None:
     """Write a trained model's friend columns for simulation."""
-    from coffea_abcdnn.config import Config
+    from coffea_abcdnn.workflow.config import Config
 
     checked = Config.load(config)
 
     from coffea_abcdnn.methods.abcdnn.model import Model
-    from coffea_abcdnn.workflow import apply_model
+    from coffea_abcdnn.workflow.runs import apply_model
 
     apply_model(checked, Model.load(model), output)
     typer.echo(f"The friend files are listed in {Path(output, 'friends.json')}")
@@ -95,7 +95,7 @@ def apply(
 @app.command()
 def combine(runs: Annotated[list[Path], typer.Argument(help="The runs' folders.")], output: OutputOption) -> None:
     """Join several runs (years, channels) into one fit."""
-    from coffea_abcdnn.workflow import combine_runs
+    from coffea_abcdnn.workflow.runs import combine_runs
 
     combine_runs(runs, output)
     typer.echo(f"Wrote the datacard and the workspace into {output}")

@@ -49,3 +49,8 @@ def assert_same(first, second):
     assert first.keys() == second.keys()
     for name in first:
         np.testing.assert_array_equal(first[name], second[name], err_msg=name, strict=True)
+
+
+def read_parquet(path):
+    table = pq.read_table(path)
+    return {name: table[name].to_numpy() for name in table.column_names}

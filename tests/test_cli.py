@@ -8,10 +8,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from flat_files import read_parquet
 from hatchling.builders.wheel import WheelBuilder
 
 import coffea_abcdnn
-from coffea_abcdnn import storage
 
 ROOT = Path(__file__).parents[1]
 OUTPUTS = ["summary.json", "hists.coffea", "report.html", "fit/datacard.txt", "fit/shapes.root", "fit/workspace.json"]
@@ -57,7 +57,7 @@ def test_the_demo(abcdnn, unpacked, tmp_path):
         summary = json.loads((folder / "summary.json").read_text())
         assert summary["method"] == method
         assert summary["inputs"]["data"][0].startswith(str(unpacked))
-        assert storage.read_parquet(folder / "events")["weight"].sum() == pytest.approx(summary["yield"]["value"])
+        assert read_parquet(folder / "events")["weight"].sum() == pytest.approx(summary["yield"]["value"])
     # The slice is 36,000 of 207,905 events, of which 10,406 lie in the signal region.
     predicted = json.loads((tmp_path / "my demo/summary.json").read_text())["yield"]
     assert abs(predicted["value"] - 10406 * 36000 / 207905) < 3 * predicted["error"] < 0.5 * predicted["value"]

@@ -9,8 +9,13 @@ import pytest
 import yaml
 
 from coffea_abcdnn import Config
-from coffea_abcdnn.config import Abcdnn, Execution, Feature, Sample
+from coffea_abcdnn.config.execution import Execution
+from coffea_abcdnn.config.features import DerivedObservable, Feature, Figures, Fit
+from coffea_abcdnn.config.samples import Sample
+from coffea_abcdnn.config.systematics import Systematic
+from coffea_abcdnn.config.validation import UnblindPart, ValidationSettings
 from coffea_abcdnn.examples import copy_examples
+from coffea_abcdnn.methods.abcdnn.method import Abcdnn
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]}
@@ -53,6 +58,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_key():
     text = PAGES["config.md"].read_text()
-    sections = (Config, Sample, Feature, Execution, Abcdnn)
+    sections = (Config, Sample, Systematic, Feature, DerivedObservable, Fit, Figures, ValidationSettings, UnblindPart)
+    sections += (Execution, Abcdnn)
     keys = [field.alias or name for section in sections for name, field in section.model_fields.items()]
     assert [key for key in keys if f"`{key}`" not in text] == []

@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,10 +8,9 @@ import uproot
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
 from coffea_abcdnn import Config, InputError, extract
+from coffea_abcdnn.extraction.grid import extract_grid
+from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.pool import open_pool
-from coffea_abcdnn.extraction.processor import UserProcessor
-from coffea_abcdnn.workflow import Job
-from coffea_abcdnn.workflow.extraction import extract_samples
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 def extraction(config):
     config = Config.load(config)
     with open_pool(config.execution) as pool:
-        return extract_samples(Job(config, pool))
+        return extract_grid(Job(config, pool))
 
 
 def ttjj(files, **changes):
@@ -76,9 +73,9 @@ def test_chunks_of_one_event_and_chunks_that_keep_none(tmp_path):
     assert_same(data, rows(expected, np.argsort(expected["event"])) | {"weight": np.ones(len(expected["x"]))})
 
 
-def test_files_without_event_numbers_get_rank_and_entry(tmp_path):
+def test_files_without_event_numbers_get_rank_and_entry_on_request(tmp_path):
     tables = [toy_table(200, seed, numbered=False) for seed in range(2)]
-    data = extract(config_for([write(tmp_path / f"{i}.root", tables[i]) for i in (1, 0)])).data
+    data = extract(config_for([write(tmp_path / f"{i}.root", tables[i]) for i in (1, 0)], entry_numbers=True)).data
     assert not data["run"].any()
     traced = [tables[rank]["x"][entry] for rank, entry in zip(data["luminosityBlock"], data["event"], strict=True)]
     np.testing.assert_array_equal(data["x"], traced)
@@ -102,7 +99,7 @@ def filtered(events):
 @pytest.mark.parametrize("processor", [masked, filtered, lambda events: events[events.y > 0][::-1]])
 def test_a_processor_may_mask_or_filter(tmp_path, processor):
     table = toy_table()
-    found = extraction(config_for(write(tmp_path / "a.root", table), processor=processor))
+    found = extraction(config_for(write(tmp_path / "a.root", table), processor=processor, unblind=True))
     assert_same(found.samples.data, extract(config_for(write(tmp_path / "b.root", rows(table, table["y"] > 0)))).data)
     assert found.cutflow["samples"]["data"]["rejected"] == (table["y"] <= 0).sum()
 
@@ -149,19 +146,6 @@ def test_a_processor_imported_on_the_client_alone_reaches_workers(tmp_path, clie
     assert not any(client.run(lambda: "test_extraction" in sys.modules).values())
 
 
-def test_a_processor_has_the_same_hash_in_every_process(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "import abc, numba\nPATHS = {'a', 'b', 'c', 'd'}\n"
-        "@numba.njit\ndef double(x):\n    return 2 * x\n"
-        "class Mine(abc.ABC):\n"
-        "    def process(self, events):\n        return double(PATHS), events in {'x', 'y', 'z'}\n"
-    )
-    code = "from coffea_abcdnn.extraction.shipping import pack, Path; print(pack('mine.py:Mine', Path())[1])"
-    environment = os.environ | {"PYTHONHASHSEED": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
-    assert printed.strip() == UserProcessor("mine.py:Mine", tmp_path).digest
-
-
 @pytest.mark.parametrize(("name", "value"), [("y", np.nan), ("y", np.inf), ("nb", np.nan), ("weight", np.nan)])
 def test_invalid_values_stop_the_run_or_are_counted(tmp_path, name, value):
     table = toy_table() | {"weight": np.ones(3000)}
@@ -172,7 +156,7 @@ def test_invalid_values_stop_the_run_or_are_counted(tmp_path, name, value):
     with pytest.raises(InputError, match=f"'{name}' is NaN.*entry {first[0]} of .*a.root"):
         extract(config_for(path))
     account = extraction(config_for(path, drop_invalid=True)).cutflow["samples"]["data"]
-    assert (account["invalid"], account["kept"], account["outside"]) == (3, expected, (table["nj"] < 7).sum())
+    assert (account["invalid"], account["kept"]) == (3, expected)
 
 
 def test_an_empty_control_region_is_named(tmp_path):
@@ -184,9 +168,9 @@ def test_an_empty_control_region_is_named(tmp_path):
 def test_duplicate_events_count_once(tmp_path):
     table = toy_table()
     first, second = write(tmp_path / "a.root", table), write(tmp_path / "b.root", rows(table, slice(100)))
-    found = extraction(config_for([first, second]))
+    found = extraction(config_for([first, second], unblind=True))
     assert_same(found.samples.data, extract(config_for(first)).data)
-    assert found.cutflow["duplicates"] == in_control_regions(table)[:100].sum()
+    assert found.cutflow["duplicates"] == (table["nj"] >= 7)[:100].sum()
 
 
 def test_equal_numbers_on_different_events_are_not_guessed_at(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from flat_files import assert_same, config_for, toy_table, write
 
 from coffea_abcdnn import InputError, extract, run, storage
-from coffea_abcdnn.config import Execution
+from coffea_abcdnn.config.execution import Execution
 from coffea_abcdnn.extraction.pool import open_pool
 
 PROCESSOR = """
@@ -77,7 +77,7 @@ def test_a_worker_killed_in_extraction_changes_nothing(tmp_path, config, client)
     config["execution"] |= {"storage": str(tmp_path / "storage"), "scheduler": client.scheduler.address}
     assert_same(extract(config).data, expected)
     assert not (tmp_path / "signal").exists()
-    assert len(list(tmp_path.glob("storage/*/*"))) == 5
+    assert list(tmp_path.glob("storage/*")) == []
 
 
 def test_storage_that_workers_do_not_share_is_named(tmp_path, config, client):
@@ -98,7 +98,7 @@ def test_a_stopped_run_resumes_from_its_finished_chunks(tmp_path, config, number
     assert "Traceback" not in stopped.stderr
     assert [each.name for each in (tmp_path / "out").iterdir()] == [".abcdnn"]
     run(path, tmp_path / "out", step="estimate")
-    assert (tmp_path / "read.log").read_text().split() == ["0", "1000", "2000", "2000", "3000", "4000"]
+    assert (tmp_path / "read.log").read_text().split() == ["0", "1000", "2000", "0", "2000", "3000", "4000"]
     run(path, tmp_path / "calm", step="estimate")
     assert saved_steps(tmp_path / "out") == saved_steps(tmp_path / "calm")
 
@@ -118,8 +118,6 @@ def test_a_client_killed_on_a_cluster_resumes_to_the_same_result(tmp_path, confi
 
 
 def saved_steps(folder: Path):
-    steps = {
-        path.name: storage.dumps(storage.load(path, "step"), "step") for path in folder.glob(".abcdnn/steps/[!.]*")
-    }
+    steps = {path.name: storage.dumps(storage.load(path, "step"), "step") for path in folder.glob(".abcdnn/*/[!.]*")}
     assert len(steps) == 6
     return steps

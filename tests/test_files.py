@@ -20,10 +20,12 @@ from aiohttp import web
 from flat_files import assert_same, config_for, in_control_regions, rows, toy_table, write
 
 from coffea_abcdnn import Config, InputError, extract, run
+from coffea_abcdnn.extraction.grid import extract_grid
+from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.pool import Pool
+from coffea_abcdnn.extraction.selection import ChunkSelector
+from coffea_abcdnn.extraction.tables import collect, in_order
 from coffea_abcdnn.report import page
-from coffea_abcdnn.workflow import Job
-from coffea_abcdnn.workflow.extraction import extract_samples, extract_tables
 
 TABLE = toy_table(1000)
 
@@ -39,7 +41,7 @@ def selected(files, processor, names, **sample):
     """Every event of the files through a processor, with no regions."""
     config = config_for({"files": files, **sample}, processor=processor, execution={"chunksize": 150})
     job = Job(Config.load(config), Pool())
-    return extract_tables(job, job.datasets, names)[0]["data"]
+    return in_order(each.table for each in collect(job, job.datasets, ChunkSelector(job.processor, tuple(names))))
 
 
 def test_any_tree_name_in_any_folder(tmp_path, expected):
@@ -133,7 +135,7 @@ def test_giving_events_numbers_reads_no_other_column(tmp_path):
 def test_a_flat_ntuple_with_its_own_weights(shared):
     path = shared / "data/public/bbbb.root"
     config = config_for(path, regions={"nJets": [4], "m4j": [0, 400, 600]}, features=["pt4j"], unblind=True)
-    counts = extract_samples(Job(Config.load(config), Pool())).cutflow["regions"].values()
+    counts = extract_grid(Job(Config.load(config), Pool())).cutflow["regions"].values()
     with uproot.open({path: "Tree"}) as tree:
         sums = np.histogram(
             tree["m4j"].array(library="np"),
@@ -231,9 +233,7 @@ def test_an_unreadable_file_stops_the_run_or_is_skipped_whole(tmp_path, expected
     config = config_for(files["data"], samples={"top": top}, luminosity=500, processor=lambda events: events)
     with pytest.raises(InputError, match=r"Cannot read .*bad.root.*skip_bad_files"):
         extract(config)
-    found = extract_samples(
-        Job(Config.load(config | {"execution": {"skip_bad_files": True, "chunksize": 500}}), Pool())
-    )
+    found = extract_grid(Job(Config.load(config | {"execution": {"skip_bad_files": True, "chunksize": 500}}), Pool()))
     assert_same(found.samples.data, expected)
     assert list(found.cutflow["samples"]["data" if role == "data" else "top"]["skipped_files"]) == [str(bad)]
     np.testing.assert_allclose(found.samples.backgrounds["top"].events["weight"], 0.5 if role == "data" else 1)
@@ -311,4 +311,8 @@ def test_xrootd_for_inputs_and_for_storage(xrootd_server, expected):
     write(folder / "part 2.parquet", rows(TABLE, slice(500, None)))
     config = config_for(f"{url}/part*", execution={"chunksize": 300, "storage": f"{url}/storage"})
     assert_same(extract(config).data, expected)
-    assert len(list(folder.glob("storage/*/*"))) == 4
+    assert list(folder.glob("storage/*")) == []
+    write(folder / "later/part 3.root", more := toy_table(1000, 5))
+    shutil.copy(folder / "later/part 3.root", folder)
+    assert len(extract(config).data["x"]) == len(expected["x"]) + in_control_regions(more).sum()
+    assert len(extract(config_for(f"{url}/later")).data["x"]) == in_control_regions(more).sum()

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import uproot
-from flat_files import config_for, toy_table, write
+from flat_files import config_for, read_parquet, toy_table, write
 
-from coffea_abcdnn import InputError, Model, apply_model, run, storage
+from coffea_abcdnn import InputError, Model, apply_model, run
 from coffea_abcdnn.extraction.pool import Pool
 from coffea_abcdnn.report import page
 
@@ -32,7 +32,7 @@ def processor(events):
 
 def read(path):
     if str(path).endswith(".parquet"):
-        return storage.read_parquet(path)
+        return read_parquet(path)
     with uproot.open({path: "skim"}) as tree:
         return tree.arrays(library="np")
 
@@ -70,12 +70,12 @@ def test_each_file_has_a_friend_with_its_rows(trained):
         assert np.nanmedian(shifted) == pytest.approx(1.02, abs=0.005)
 
 
-def test_new_bins_need_neither_training_nor_new_friends(trained, monkeypatch, caplog):
+def test_new_bins_need_no_training(trained, monkeypatch, caplog):
     config, output, _ = trained
     monkeypatch.setattr(page, "write_report", lambda result, folder: None)
     with caplog.at_level(logging.INFO, "coffea_abcdnn"):
         result = run(config | {"features": {"x": {"bins": [0, 80, 300]}}}, output)
-    assert caplog.messages == ["extract: reused", "estimate: reused", "friends: reused", "report: done"]
+    assert caplog.messages == ["extract: done", "estimate: reused", "friends: done", "report: done"]
     assert result.binnings["x"].size == 2
 
 

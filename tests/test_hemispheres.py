@@ -363,7 +363,7 @@ def test_bad_input_names_its_cause(call, message):
 
 
 def test_mixing_does_not_import_torch():
-    code = "import sys, coffea_abcdnn.workflow.mixing; sys.exit('torch' in sys.modules)"
+    code = "import sys, coffea_abcdnn.methods.mixing.run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

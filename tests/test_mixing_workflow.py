@@ -9,6 +9,7 @@ from pathlib import Path
 
 import awkward as ak
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import uproot
 import yaml
@@ -105,7 +106,7 @@ def test_the_example_predicts_its_blind_data_and_shows_none_of_them(tmp_path):
     assert 0.4 < summary["diagnostics"]["signal_survival"]["hh"]["total"] < 0.9
     assert {"chi2", "replica_bias", "pulls", "survival_hh"} <= {path.stem for path in tmp_path.glob("figures/*")}
     assert "survives mixing" in (tmp_path / "report.html").read_text()
-    assert len(storage.read_parquet(tmp_path / "mixed", ["donor1_event"])["donor1_event"]) == 4 * 22_000
+    assert len(pq.read_table(tmp_path / "mixed", columns=["donor1_event"])) == 4 * 22_000
     events = Result.load(tmp_path).events()
     assert events["weight"].sum() == pytest.approx(summary["yield"]["value"])
     assert (events["donor1_event"] != events["event"]).all()

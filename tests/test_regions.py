@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.regions import OUTSIDE, Regions
+from coffea_abcdnn.core.regions import NO_CELL, Regions
 from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 
 
@@ -14,12 +14,12 @@ def test_cells_match_a_loop_over_events(seed):
     regions = Regions.grid(edges)
     for row, cell in enumerate(regions.cells(table)):
         bins = tuple(sum(table[name][row] >= edge for edge in edges[name]) - 1 for name in edges)
-        assert cell == OUTSIDE if -1 in bins else regions.position(cell) == bins
+        assert cell == NO_CELL if -1 in bins else regions.position(cell) == bins
 
 
 def test_a_float32_value_on_an_edge_is_in_the_upper_bin_and_nan_is_in_none():
     regions = Regions.grid({"score": [0, 0.7]})
-    assert regions.cells({"score": np.array([0.7, 0.69, np.nan], np.float32)}).tolist() == [1, 0, OUTSIDE]
+    assert regions.cells({"score": np.array([0.7, 0.69, np.nan], np.float32)}).tolist() == [1, 0, NO_CELL]
 
 
 def test_signal_and_excluded_cells_are_never_control_regions():

@@ -12,7 +12,7 @@ from flat_files import config_for, in_signal_region, rows, toy_table, write
 from coffea_abcdnn import InputError, Result, run, storage
 from coffea_abcdnn.report import page
 from coffea_abcdnn.storage.publishing import open_output
-from coffea_abcdnn.workflow import combine_runs
+from coffea_abcdnn.workflow.runs import combine_runs
 
 
 @pytest.fixture(autouse=True)
@@ -68,46 +68,37 @@ def test_unblinding_shows_the_data_and_blinding_again_removes_them(tmp_path):
     assert not any(secret in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 
 
-def test_a_rerun_redoes_exactly_what_changed(tmp_path, redone):
+def test_only_an_unfinished_run_reuses_chunks_and_an_estimate_follows_its_events(tmp_path, redone):
     output, processor, log = tmp_path / "out", tmp_path / "mine.py", tmp_path / "read.log"
-    (tmp_path / "cut.txt").write_text("-9")
+    (cut := tmp_path / "cut.txt").write_text("-9")
     processor.write_text(
         "from pathlib import Path\n"
-        "CUT = float(Path(__file__).with_name('cut.txt').read_text())\n"
         "def columns(events):\n"
         f"    with open({str(log)!r}, 'a') as log:\n"
         "        print(Path(events.metadata['filename']).name, file=log)\n"
-        "    return events[events.y > CUT]\n"
+        "    return events[events.y > float(Path(__file__).with_name('cut.txt').read_text())]\n"
     )
-    files = [write(tmp_path / f"{name}.root", toy_table(seed=seed)) for seed, name in enumerate("ab")]
+    files = [write(tmp_path / f"{name}.root", toy_table(3000 - seed, seed)) for seed, name in enumerate("abc")]
     config = config_for(files, processor=f"{processor}:columns")
     assert redone(config, output, step="extract") == ["extract"]
     assert not contents(output)
     assert redone(config, output, step="estimate") == ["estimate"]
     assert redone(config, output) == ["report"]
-    assert redone(config, output) == []
-    assert redone(config := config | {"fit": {"observable": "y"}}, output) == ["report"]
-    assert redone(config := config | {"features": {"x": {"bins": 5}, "y": {}}}, output) == ["estimate", "report"]
-    (output / "fit/datacard.txt").unlink()
-    assert redone(config, output) == ["report"]
-    assert log.read_text().split() == ["a.root", "b.root"]
+    assert log.read_text().split() == ["a.root", "b.root", "c.root", "a.root", "a.root"]  # One is read as a check.
+    assert not (output / ".abcdnn/checkpoints").exists()
 
-    write(files[1], toy_table(seed=5))
-    assert redone(config, output) == ["extract", "estimate", "report"]
-    assert log.read_text().split() == ["a.root", "b.root", "b.root"]
-    processor.write_text(processor.read_text() + "# A comment is not code.\n")
-    assert redone(config, output) == []
-    (tmp_path / "cut.txt").write_text("-8")  # The same events pass, so the estimate holds.
     assert redone(config, output) == ["extract", "report"]
-    (tmp_path / "cut.txt").write_text("-1")
-    assert redone(config, output) == ["extract", "estimate", "report"]
+    assert redone(config := config | {"fit": {"observable": "y"}}, output) == ["extract", "report"]
+    config |= {"features": {"x": {"bins": 5}, "y": {}}}
+    assert "estimate" in redone(config, output)
+    cut.write_text("-8")  # The same events pass, so the estimate holds.
+    assert redone(config, output) == ["extract", "report"]
     assert redone(config, output, fresh=True) == ["extract", "estimate", "report"]
-    assert len(list(output.glob(".abcdnn/steps/*"))) == 3
+    assert len(list(output.glob(".abcdnn/steps/*"))) == 1
 
-    log.unlink()
-    files.append(write(tmp_path / "0.root", toy_table(seed=6)))
-    assert redone(config, output) == ["extract", "estimate", "report"]
-    assert log.read_text().split() == ["0.root"]
+    redone(config, output, step="extract")
+    cut.write_text("0")
+    assert run(config, output).total == run(config, tmp_path / "new").total
 
 
 def test_default_bins_follow_the_tail_toward_a_signal(tmp_path):

@@ -49,6 +49,8 @@ def read_yaml(path: Path) -> Any:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "escape" in str(error.problem) + str(error.context):
             hint = " Put text with a backslash in single quotes."
+        if "block scalar" in str(error.context) or "'>'" in str(error.problem):
+            hint = " Put text that starts with > in quotes, as '>= 3'."
         if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
             hint += " The file holds no-break spaces: replace them with plain ones."
         raise InputError(f"{path}{line}: {error.problem}.{hint}") from error

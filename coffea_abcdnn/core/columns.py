@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 from coffea_abcdnn.core.errors import InputError, suggest
 
 __all__ = [
+    "CATEGORY",
+    "ERA",
     "IDENTITY",
+    "RESERVED",
+    "SELECTED",
     "WEIGHT",
     "Array",
     "Columns",
@@ -17,13 +21,18 @@ __all__ = [
     "column",
     "concatenate",
     "effective_size",
+    "in_precision_of",
+    "is_weight",
     "length",
     "matrix",
+    "row_hashes",
     "scaled",
     "scramble",
     "take",
+    "varied_weight",
     "weighted_quantiles",
     "weights",
+    "without_varied_weights",
 ]
 
 Array = NDArray[Any]
@@ -32,6 +41,25 @@ Columns = dict[str, Array]
 
 WEIGHT = "weight"
 IDENTITY = ("run", "luminosityBlock", "event")
+SELECTED = "selected"
+ERA = "era_index"
+"""With `eras`, a column that numbers them from 0 in the config's order. It is −1 in a sample that they share."""
+CATEGORY = "category_index"
+RESERVED = (WEIGHT, SELECTED, ERA, CATEGORY, *IDENTITY)
+
+
+def varied_weight(variation: str) -> str:
+    """The column that takes the place of `weight` in a variation such as btagUp."""
+    return f"{WEIGHT}:{variation}"
+
+
+def is_weight(name: str) -> bool:
+    """Whether a column is the weight or a variation of it."""
+    return name.partition(":")[0] == WEIGHT
+
+
+def without_varied_weights(table: Mapping[str, Array]) -> Columns:
+    return {name: values for name, values in table.items() if name == WEIGHT or not is_weight(name)}
 
 
 def length(table: Mapping[str, Array]) -> int:
@@ -59,7 +87,11 @@ def take(table: Mapping[str, Array], rows: Array | slice) -> Columns:
 
 
 def scaled(table: Mapping[str, Array], factor: float | Array) -> Columns:
-    return {**table, WEIGHT: weights(table) * factor}
+    """With the weights, and any variations of them, multiplied by `factor`."""
+    varied = {
+        name: (each * factor).astype(each.dtype) for name, each in table.items() if name != WEIGHT and is_weight(name)
+    }
+    return {**table, **varied, WEIGHT: weights(table) * factor}
 
 
 def concatenate(tables: Iterable[Mapping[str, Array]]) -> Columns:
@@ -75,6 +107,19 @@ def scramble(value: Any) -> Any:
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
+
+
+def row_hashes(columns: Iterable[Array]) -> Array:
+    """One uint64 for each row, equal where all its values are, whatever their types."""
+    hashes: Any = np.uint64(0)
+    for values in columns:
+        hashes = scramble(hashes ^ (values.astype(np.float64) + 0.0).view(np.uint64))
+    return np.asarray(hashes)
+
+
+def in_precision_of(values: Array, edges: Any) -> Array:
+    """Edges to compare a column with. In double precision, float32(0.7) would be less than the edge 0.7."""
+    return np.asarray(edges, values.dtype if values.dtype.kind == "f" else np.float64)
 
 
 def effective_size(weight: Array) -> float:

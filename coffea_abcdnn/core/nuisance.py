@@ -22,11 +22,12 @@ __all__ = [
     "yield_statistics",
 ]
 
-Scope = Literal["channel", "run", "era", "all"]
-"""What shares a parameter in a fit.
+Scope = Literal["channel", "run", "region", "method", "era", "all"]
+"""The channels that share a parameter in a fit. Eras that are predicted together are one estimate.
 
-channel: one signal region of one estimate. run: all signal regions of one estimate. era: the channels of one era,
-in any run. all: every channel of every run. Eras that are predicted together are one estimate.
+Statistics: `channel` is one signal region of one estimate, and `run` all its signal regions. A method's bias: `method`
+is every estimate with the same method and observable, and `region` their signal regions of one name. The user's
+systematics: `era` is the channels of one era, and `all` every channel.
 """
 
 SIDES = ("Down", "Up")
@@ -53,15 +54,15 @@ class Nuisance:
         return cls(name, name, scope)
 
     def component(self, rank: int) -> "Nuisance":
-        """One of several independent directions of this uncertainty. They are found anew in each channel."""
-        return Nuisance(f"{self.name}_{rank}", self.source, "channel")
+        """One of several independent directions of this uncertainty. They differ between signal regions."""
+        return Nuisance(f"{self.name}_{rank}", self.source, "region" if self.scope == "method" else "channel")
 
 
 STATISTICS = Nuisance("stat", "stat", "channel")
-EXTRAPOLATION = Nuisance("extrapolation", "extrapolation", "run")
-NONCLOSURE = Nuisance("nonclosure", "nonclosure", "run")
-YIELD_EXTRAPOLATION = Nuisance("yield_extrapolation", "extrapolation", "run")
-YIELD_NONCLOSURE = Nuisance("yield_nonclosure", "nonclosure", "run")
+EXTRAPOLATION = Nuisance("extrapolation", "extrapolation", "method")
+NONCLOSURE = Nuisance("nonclosure", "nonclosure", "method")
+YIELD_EXTRAPOLATION = Nuisance("yield_extrapolation", "extrapolation", "method")
+YIELD_NONCLOSURE = Nuisance("yield_nonclosure", "nonclosure", "method")
 
 _LABELS = {
     "stat": "Statistics",
@@ -116,10 +117,14 @@ class Rate:
 
 @dataclass(frozen=True)
 class Shift:
-    """The changes of a histogram's contents at fixed total, with a nuisance parameter at −1σ and at +1σ."""
+    """The changes of a histogram's contents at fixed total, with a nuisance parameter at −1σ and at +1σ.
+
+    `noise` is the variance of either change that is due to the simulation's size, where that is known.
+    """
 
     down: Floats
     up: Floats
+    noise: Floats | None = None
 
     @classmethod
     def symmetric(cls, up: Floats) -> "Shift":
@@ -131,4 +136,4 @@ class Shift:
         return (self.up - self.down) / 2
 
     def scaled(self, factor: float | Floats) -> "Shift":
-        return Shift(self.down * factor, self.up * factor)
+        return Shift(self.down * factor, self.up * factor, None if self.noise is None else self.noise * factor**2)

@@ -17,7 +17,18 @@ if TYPE_CHECKING:
     from hist import Hist
     from hist.axis import Integer, Regular, Variable
 
-__all__ = ["LEAST_FACTOR", "Axis", "Closure", "Estimate", "Prediction", "Response", "Shape", "Yield", "shape_change"]
+__all__ = [
+    "LEAST_FACTOR",
+    "Axis",
+    "Closure",
+    "CombinedResponse",
+    "Estimate",
+    "Prediction",
+    "Response",
+    "Shape",
+    "Yield",
+    "shape_change",
+]
 
 Axis: TypeAlias = "Regular | Variable | Integer | Sequence[float] | Floats | int | None"
 
@@ -70,6 +81,22 @@ class Response(ABC):
     @abstractmethod
     def change(self, binning: Binning) -> Template:
         """The change of each bin in events, which sums to `total`, and the variance of its numerical noise."""
+
+
+@dataclass(frozen=True)
+class CombinedResponse(Response):
+    """The response to a sum of perturbations, Σ factor × response, for these `terms`."""
+
+    terms: tuple[tuple[float, Response], ...]
+
+    @property
+    def total(self) -> float:
+        return math.fsum(factor * response.total for factor, response in self.terms)
+
+    def change(self, binning: Binning) -> Template:
+        parts = [response.change(binning).scaled(factor) for factor, response in self.terms]
+        zeros = np.zeros(binning.size)
+        return Template(binning.edges, sum((p.values for p in parts), zeros), sum((p.variances for p in parts), zeros))
 
 
 @dataclass(frozen=True)
@@ -156,7 +183,8 @@ class Estimate:
     """A method's whole answer, before validation.
 
     `fitted` is the model in each control region, by label, and `source` the events that it starts
-    from: both are for plots alone, as are the method's own `diagnostics`.
+    from: both are for plots alone, as are the method's own `diagnostics`. `reference` is a simpler method's
+    prediction of each feature, by signal region, to draw beside this one.
     """
 
     predictions: Mapping[str, Prediction]
@@ -164,3 +192,4 @@ class Estimate:
     fitted: Mapping[str, Columns] = field(default_factory=dict)
     source: Columns | None = None
     diagnostics: object = None
+    reference: Mapping[str, Mapping[str, Template]] = field(default_factory=dict)

@@ -7,21 +7,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, column
+from coffea_abcdnn.core.columns import Array, column, in_precision_of
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.intervals import Interval, parse_interval
 
-__all__ = ["MAX_CELLS", "OUTSIDE", "Regions", "Selection"]
+__all__ = ["MAX_CELLS", "NO_CELL", "Cells", "Regions"]
 
 MAX_CELLS = 1000
-OUTSIDE = -1
+NO_CELL = -1
 
-Selection = Mapping[str, float | Sequence[float]]
-"""Cells named by their lower edges, as {"nj": [9, 10], "nb": 3}. A control left out means all its bins."""
+Cells = Mapping[str, float | str | Sequence[float | str | None]]
+"""Cells by their bins of each control, as {"nj": [9, 10], "nb": "3+"}. A control left out means all its bins."""
 
 
 @dataclass(frozen=True)
 class Regions:
-    """Cells are numbered in row-major order. Build one with `Regions.grid`."""
+    """A grid of control variables. Its cells are numbered in row-major order. Build one with `Regions.grid`.
+
+    Args:
+        edges: Each control's lower edges.
+        signal: The cells of each signal region.
+        excluded: The cells that take no part.
+    """
 
     edges: dict[str, tuple[float, ...]]
     signal: dict[str, tuple[int, ...]]
@@ -31,21 +38,28 @@ class Regions:
     def grid(
         cls,
         edges: Mapping[str, Sequence[float]],
-        signal: Mapping[str, Selection] | None = None,
-        exclude: Sequence[Selection] = (),
+        signal: Mapping[str, Cells] | None = None,
+        exclude: Sequence[Cells] = (),
     ) -> "Regions":
-        """Bins start at `edges`, and the last is open. By default the last cell is the signal region.
+        """Lay out the regions.
 
-        `signal` names other signal regions. Cells in `exclude` take no part, and stay blind.
+        Args:
+            edges: Each control's increasing lower edges. Its last bin is open.
+            signal: Each signal region's cells; by default the last cell. A bin is named by its lower edge, and
+                several by a list or by a range such as "3+", "< 0.1" or "90 <= mass < 140".
+            exclude: Cells that take no part, and stay blind.
+
+        Returns:
+            The grid, in which every other cell is a control region.
         """
         bare = cls({name: tuple(map(float, values)) for name, values in edges.items()}, {})
         bare._check_edges()
-        named = {name: bare._select(cells) for name, cells in (signal or {}).items()}
+        named = {name: bare.select(cells) for name, cells in (signal or {}).items()}
         named = named or {"signal": (bare.size - 1,)}
         blind = [cell for cells in named.values() for cell in cells]
         if len(set(blind)) < len(blind):
             raise InputError("The signal regions overlap: each cell may belong to one only.")
-        excluded = {cell for cells in exclude for cell in bare._select(cells)} - set(blind)
+        excluded = {cell for cells in exclude for cell in bare.select(cells)} - set(blind)
         regions = cls(bare.edges, named, tuple(sorted(excluded)))
         if not regions.control:
             raise InputError("No control region is left: every cell is a signal region or excluded.")
@@ -53,10 +67,12 @@ class Regions:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of bins of each control."""
         return tuple(len(values) for values in self.edges.values())
 
     @property
     def size(self) -> int:
+        """The number of cells."""
         return math.prod(self.shape)
 
     @property
@@ -71,28 +87,33 @@ class Regions:
         return tuple(sorted(set(range(self.size)) - set(self.excluded)))
 
     def cells(self, table: Mapping[str, Array]) -> Array:
-        """Each event's cell, or OUTSIDE if it lies below a first edge or has a NaN control."""
+        """The cell of each event of `table`, or NO_CELL if it lies below a first edge or has a NaN control."""
         index, inside = np.zeros((), np.int16), np.ones((), bool)
         for name, edges in self.edges.items():
             values = column(table, name)
-            # Compare in the column's own precision: float32(0.7) is less than the edge 0.7.
-            cuts = np.asarray(edges, values.dtype if values.dtype.kind == "f" else np.float64)
+            cuts = in_precision_of(values, edges)
             index = index * len(edges) + (np.searchsorted(cuts, values, "right") - 1).astype(np.int16)
             inside = inside & (values >= cuts[0])
-        return np.where(inside, index, OUTSIDE)
+        return np.where(inside, index, NO_CELL)
+
+    def below(self, table: Mapping[str, Array]) -> Array:
+        """Whether each event of `table` lies below some control's first edge, whatever its other controls hold."""
+        firsts = ((column(table, name), edges[0]) for name, edges in self.edges.items())
+        return np.asarray(np.any([values < in_precision_of(values, edge) for values, edge in firsts], axis=0))
 
     def position(self, cell: int) -> tuple[int, ...]:
+        """The bin of each control that `cell` lies in."""
         return tuple(int(index) for index in np.unravel_index(cell, self.shape))
 
     def label(self, cell: int) -> str:
-        """For example "7 ≤ nj < 8, nb ≥ 3"."""
+        """The name of `cell`, as "7 ≤ nj < 8, nb ≥ 3"."""
         return ", ".join(
-            f"{name} ≥ {edges[i]:g}" if i == len(edges) - 1 else f"{edges[i]:g} ≤ {name} < {edges[i + 1]:g}"
-            for (name, edges), i in zip(self.edges.items(), self.position(cell), strict=True)
+            _bin_label(name, edges, at)
+            for (name, edges), at in zip(self.edges.items(), self.position(cell), strict=True)
         )
 
     def holding_out(self, cell: int) -> "Regions":
-        """The layout that predicts one control region from the others, for validation."""
+        """The layout that predicts the control region `cell` from the others, for a closure test."""
         excluded = sorted(set(self.excluded).union(*self.signal.values()))
         return replace(self, signal={self.label(cell): (cell,)}, excluded=tuple(excluded))
 
@@ -105,14 +126,52 @@ class Regions:
         if self.size > MAX_CELLS:
             raise InputError(f"The grid has {self.size} regions; the limit is {MAX_CELLS}.")
 
-    def _select(self, selection: Selection) -> tuple[int, ...]:
+    def select(self, cells: Cells) -> tuple[int, ...]:
+        """The numbers of the `cells`, which are named as in `grid`."""
         chosen = {name: list(range(len(edges))) for name, edges in self.edges.items()}
-        for name, wanted in selection.items():
+        for name, wanted in cells.items():
             if name not in self.edges:
                 raise InputError(f"{name!r} is not a control variable. {suggest(name, self.edges)}")
-            edges, values = self.edges[name], set(np.atleast_1d(wanted).tolist())
-            if not values or not values <= set(edges):
-                known = ", ".join(f"{edge:g}" for edge in edges)
-                raise InputError(f"Name bins of {name!r} by their lower edges ({known}), not by {wanted}.")
-            chosen[name] = sorted(map(edges.index, values))
+            chosen[name] = _bins(name, self.edges[name], np.atleast_1d(np.array(wanted, object)).tolist())
         return tuple(int(np.ravel_multi_index(at, self.shape)) for at in itertools.product(*chosen.values()))
+
+
+def _bin_label(name: str, edges: Sequence[float], index: int) -> str:
+    # As few digits as tell the edges apart, but at least six.
+    digits = next(count for count in range(6, 18) if len({f"{edge:.{count}g}" for edge in edges}) == len(edges))
+    low, *higher = (f"{edge:.{digits}g}" for edge in edges[index:])
+    if not higher:
+        return f"{name} ≥ {low}"
+    return f"{name} < {higher[0]}" if edges[index] == -math.inf else f"{low} ≤ {name} < {higher[0]}"
+
+
+def _bins(name: str, edges: Sequence[float], wanted: list[float | str | None]) -> list[int]:
+    """The bins that a list of lower edges and ranges means. Two edges with a bin between them could mean either."""
+    items, known = [_edge_or_range(item) for item in wanted], ", ".join(f"{edge:.12g}" for edge in edges)
+    match items:
+        case [*others, float(low), None | math.inf]:
+            items = [*others, Interval(low=low)]
+        case [None | float() as first, float(high)] if first in (None, -math.inf) and first not in edges:
+            items = [Interval(high=high)]
+        case [float(low), float(high)] if {low, high} <= {*edges} and abs(edges.index(low) - edges.index(high)) > 1:
+            raise InputError(
+                f"{name}: [{low:g}, {high:g}] could be two bins or all between them. Write '{low:g} <= {name} < "
+                f"{high:g}' for the range, or list each bin as a range of its own."
+            )
+    bins: set[int] = set()
+    for item in items or [None]:
+        ends = [end for end in item if math.isfinite(end)] if isinstance(item, Interval) else [item]
+        if not set(ends) <= set(edges):
+            raise InputError(f"Name bins of {name!r} by their lower edges ({known}), not by {wanted}.")
+        inside = [item.low <= edge < item.high if isinstance(item, Interval) else edge == item for edge in edges]
+        if not any(inside):
+            raise InputError(f"{name}: no bin lies in {wanted}. Add a lower edge to its edges ({known}).")
+        bins |= set(np.flatnonzero(inside).tolist())
+    return sorted(bins)
+
+
+def _edge_or_range(item: float | str | None) -> float | Interval | None:
+    try:
+        return None if item is None else float(item)
+    except ValueError:
+        return parse_interval(str(item))

@@ -1,11 +1,20 @@
 """The extracted events that a method starts from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from coffea_abcdnn.core.columns import Columns
+from coffea_abcdnn.core.variations import Variations
 
-__all__ = ["Background", "Perturbation", "Samples"]
+__all__ = ["SIMULATION", "Background", "Perturbation", "Samples", "signal_key"]
+
+SIMULATION = ""
+"""The key of the simulation in `Samples.variations`. No sample can have this name."""
+
+
+def signal_key(name: str) -> str:
+    """The key of a prediction's response to the signal `name` at μ = 1, in the events that it learns from."""
+    return f"signal:{name}"
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Samples:
         backgrounds: The well-known backgrounds to subtract, by name.
         signals: Each signal, by name.
         shifted: Systematic copies of the simulation, by names that end in Up or Down.
+        variations: The systematic variations of each background and signal, by its name, and of the simulation,
+            under `SIMULATION`.
         perturbations: Changes to these inputs, by any key. Each prediction gets a response to each.
     """
 
@@ -52,3 +63,22 @@ class Samples:
     signals: Mapping[str, Columns] = field(default_factory=dict)
     shifted: Mapping[str, Columns] = field(default_factory=dict)
     perturbations: Mapping[str, Perturbation] = field(default_factory=dict)
+    variations: Mapping[str, Variations] = field(default_factory=dict)
+
+    def selected(self, select: Callable[[Columns], Columns]) -> "Samples":
+        """Apply a function to every table.
+
+        Args:
+            select: Takes a table and returns one, with fewer rows, say.
+
+        Returns:
+            The new samples, without any perturbations.
+        """
+        return Samples(
+            select(self.data),
+            None if self.simulation is None else select(self.simulation),
+            {name: replace(each, events=select(each.events)) for name, each in self.backgrounds.items()},
+            {name: select(table) for name, table in self.signals.items()},
+            {name: select(table) for name, table in self.shifted.items()},
+            variations={name: each.selected(select) for name, each in self.variations.items()},
+        )

@@ -65,8 +65,8 @@ class Binning:
 
     @property
     def name(self) -> str:
-        """The column's name, or "observable" for a function."""
-        return self.observable if isinstance(self.observable, str) else "observable"
+        """The column's or the derived observable's name, or "observable" for a plain function."""
+        return self.observable if isinstance(self.observable, str) else getattr(self.observable, "name", "observable")
 
     @property
     def title(self) -> str:

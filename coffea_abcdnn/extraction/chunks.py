@@ -1,71 +1,74 @@
-"""One range of one file, as NanoEvents, through coffea's Runner."""
+"""One range of one file, as NanoEvents."""
 
 import itertools
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import awkward as ak
 import numpy as np
-from coffea import nanoevents
-from coffea.processor.executor import ExecutorBase, Runner, WorkItem
 
+from coffea_abcdnn.core.columns import IDENTITY, Columns
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.extraction.branches import Branches, ColumnNames, tree_columns
 from coffea_abcdnn.extraction.datasets import Dataset
 from coffea_abcdnn.extraction.files import InputFile, UnreadableFile
+from coffea_abcdnn.extraction.processor import BRANCHES, flat
+from coffea_abcdnn.extraction.shipping import UserCode
 
-__all__ = ["Chunk", "chunks_of", "read_chunk"]
+__all__ = ["Chunk", "chunks_of", "identity", "read_chunk"]
 
 R = TypeVar("R")
 
 _REMOTE_PAUSES = (0.5, 2.0)
+_IDENTITY_TYPES = dict(zip(IDENTITY, (np.uint32, np.uint32, np.uint64), strict=True))
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """`rank` is the file's place among its role's files. `metadata` becomes `events.metadata`.
+    """The entries of one task.
 
-    `needs_scale` marks a background whose size the config does not give.
+    Args:
+        file: Their file.
+        start: The first entry.
+        stop: The entry after the last.
+        rank: The file's place among its role's files, which stands in for a missing luminosity block.
+        dataset: The `key` of its dataset.
+        metadata: What becomes `events.metadata`.
+        has_xsec: Whether the dataset is scaled to a cross-section.
+        trusts_numbers: False if the user says that the event numbers do not identify events.
+        weight_columns: By the name of a variation, as btagUp, the column that holds its weights.
+        schema: The user's own schema class, if any.
     """
 
     file: InputFile
     start: int
     stop: int
     rank: int
-    event_numbers: bool
-    needs_scale: bool
+    dataset: tuple[str, str, str | None]
     metadata: Mapping[str, Any]
+    has_xsec: bool = False
+    trusts_numbers: bool = True
+    weight_columns: Mapping[str, str] = field(default_factory=dict)
+    schema: UserCode | None = None
 
 
-class _NanoAOD(nanoevents.NanoAODSchema):  # type: ignore[misc]
-    """Also for files without event numbers."""
-
-    warn_missing_crossrefs = False
-    event_ids = ()
-
-
-class _Here(ExecutorBase):  # type: ignore[misc]
-    """The pool has already brought the chunk to a worker."""
-
-    def __call__(self, items: list[WorkItem], function: Callable[[WorkItem], R], accumulator: None) -> tuple[R, int]:
-        return function(items[0]), 0
-
-
-def chunks_of(dataset: Dataset, size: int, ranks: Mapping[str, int]) -> Iterator[Chunk]:
-    """Nearly equal ranges of at most `size` entries. A file with no events has none."""
-    metadata = {**dataset.metadata, "dataset": dataset.name, "sample": dataset.sample}
-    needs_scale = dataset.role == "background" and not (dataset.xsec or "scale" in dataset.settings.model_fields_set)
-    for file in dataset.files:
-        if file.entries and file.url not in dataset.skipped:
-            # With no rank, a numbered file's saved chunks still hold when other files come or go.
-            rank = 0 if file.numbered and dataset.settings.event_numbers else ranks[file.url]
-            count = -(-file.entries // max(size, file.least_chunk))
-            for start, stop in itertools.pairwise(file.entries * i // count for i in range(count + 1)):
-                yield Chunk(file, start, stop, rank, dataset.settings.event_numbers, needs_scale, metadata)
+def chunks_of(
+    dataset: Dataset, size: int, ranks: Mapping[tuple[str, str | None], int], schema: UserCode | None
+) -> Iterator[Chunk]:
+    """Nearly equal ranges of at most `size` entries. `ranks` are by URL and tree. A file with no events has none."""
+    columns = {key: name for at, each in dataset.systematics.items() for key, name in each.weight_columns(at).items()}
+    shared = (dataset.key, dataset.metadata, bool(dataset.xsec), bool(dataset.settings.event_numbers), columns, schema)
+    for file in dataset.read_files:
+        rank = 0 if "run" in file.identity else ranks[file.url, file.tree]
+        for first, end in file.ranges:
+            count = -(-(end - first) // max(size, file.least_chunk))
+            for start, stop in itertools.pairwise(first + (end - first) * i // max(count, 1) for i in range(count + 1)):
+                yield Chunk(file, start, stop, rank, *shared)
 
 
 def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:
@@ -78,33 +81,32 @@ def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | Un
     return result
 
 
+def identity(events: Any) -> Columns:
+    """The three columns that name each event, in the types that tables hold them in."""
+    return {name: np.asarray(flat(events[name], name)).astype(kind) for name, kind in _IDENTITY_TYPES.items()}
+
+
 def _attempt(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:
-    schema = _schema_class(chunk.file.schema)
+    opened = False
     try:
         with warnings.catch_warnings():
-            # These tell, for every chunk, of branches that the schema passes over.
+            # These tell of branches that the schema passes over.
             warnings.filterwarnings("ignore", module=r"coffea\.nanoevents\.(mapping|schemas)")
-            read = _from_root if chunk.file.tree else _from_parquet
-            outcome = read(partial(_caught, function, chunk), chunk, schema)
+            with _open(chunk) as events:
+                opened = True
+                return function(events, chunk)
+    except UnreadableFile as error:
+        return error
     except Exception as error:
-        if cause := _raised_in("schemas", error):
+        # Columns are read on first use, so a damaged one fails inside the user's code.
+        if cause := _raised_in("mapping", error):
+            return UnreadableFile.because(chunk.file.url, cause)
+        if opened or isinstance(error, InputError | MemoryError):
+            raise
+        if chunk.schema or _raised_in("schemas", error):
             advice = "Set the sample's `schema`: Base gives the columns as the file names them."
-            raise InputError(f"{chunk.file.url} is not {chunk.file.schema} ({cause!r}). {advice}") from error
-        return UnreadableFile.because(chunk.file.url, error.__cause__ or error)
-    if "error" not in outcome:
-        return outcome["result"]  # type: ignore[no-any-return]
-    # Columns are read on first use, so a damaged one fails inside the user's code.
-    if cause := _raised_in("mapping", outcome["error"]):
-        return UnreadableFile.because(chunk.file.url, cause)
-    raise outcome["error"]
-
-
-def _caught(function: Callable[[ak.Array, Chunk], R], chunk: Chunk, events: ak.Array) -> dict[str, Any]:
-    """Keeps the function's errors apart from the file's, which the Runner would not."""
-    try:
-        return {"result": function(_with_identity(events, chunk), chunk)}
-    except Exception as error:
-        return {"error": error}
+            raise InputError(f"{chunk.file.url} is not {chunk.file.schema} ({error!r}). {advice}") from error
+        return UnreadableFile.because(chunk.file.url, error)
 
 
 def _raised_in(part: str, error: BaseException | None) -> BaseException | None:
@@ -117,43 +119,69 @@ def _raised_in(part: str, error: BaseException | None) -> BaseException | None:
     return None
 
 
-def _from_root(process: Callable[[ak.Array], Any], chunk: Chunk, schema: type) -> Any:
-    metadata = dict(chunk.metadata)
-    item = WorkItem(metadata["dataset"], chunk.file.url, chunk.file.tree, chunk.start, chunk.stop, b"", metadata)
-    return Runner(_Here(), schema=schema, processor_compression=None)([item], process)
+@contextmanager
+def _open(chunk: Chunk) -> Iterator[ak.Array]:
+    file, size = chunk.file, chunk.stop - chunk.start
+    metadata = {"filename": file.url, "entrystart": chunk.start, "entrystop": chunk.stop}
+    if file.tree:
+        import uproot
+
+        with uproot.open({file.url: None}, array_cache=None) as opened:
+            tree, entries = opened[file.tree], {"entry_start": chunk.start, "entry_stop": chunk.stop}
+            metadata |= {"treename": file.tree, "fileuuid": str(opened.file.uuid)}
+            events = _nanoevents("from_root", opened, chunk, metadata, treepath=file.tree, **entries)
+            yield _completed(events, tree_columns(tree), lambda name: tree[name].array(**entries), chunk)
+    else:
+        from coffea_abcdnn.extraction.parquet import open_parquet
+
+        with open_parquet(file.url, chunk.start, chunk.stop) as rows:
+            events = _nanoevents("from_parquet", rows, chunk, metadata, entry_stop=size)
+            names = ColumnNames(rows.schema_arrow.names)
+            yield _completed(events, names, lambda name: ak.from_arrow(rows.read([name])[0]), chunk)
 
 
-def _from_parquet(process: Callable[[ak.Array], Any], chunk: Chunk, schema: type) -> Any:
-    from coffea_abcdnn.extraction.parquet import open_parquet
+def _nanoevents(reader: str, source: Any, chunk: Chunk, metadata: dict[str, Any], **options: Any) -> ak.Array:
+    """Where columns are only read by name, empty records spare the schema's work."""
+    metadata = metadata | dict(chunk.metadata)
+    if chunk.file.schema is None:
+        return ak.Array(ak.contents.RecordArray([], [], chunk.stop - chunk.start, parameters={"metadata": metadata}))
+    from coffea.nanoevents import NanoEventsFactory
 
-    metadata = {**chunk.metadata, "filename": chunk.file.url, "entrystart": chunk.start, "entrystop": chunk.stop}
-    with open_parquet(chunk.file.url, chunk.start, chunk.stop) as rows:
-        factory = nanoevents.NanoEventsFactory.from_parquet(
-            rows, entry_stop=chunk.stop - chunk.start, schemaclass=schema, metadata=metadata
-        )
-        return process(factory.events())
+    schema = chunk.schema.instance if chunk.schema else _named_schema(chunk.file.schema)
+    return getattr(NanoEventsFactory, reader)(source, schemaclass=schema, metadata=metadata, **options).events()
 
 
-def _schema_class(name: str) -> type:
+def _named_schema(name: str) -> type:
+    from coffea import nanoevents
+
     known = {key.removesuffix("Schema"): value for key, value in vars(nanoevents).items() if key.endswith("Schema")}
-    known["NanoAOD"] = _NanoAOD
+    # NanoAOD's own class refuses a file without event numbers.
+    known["NanoAOD"] = type("NanoAOD", (known["NanoAOD"],), {"warn_missing_crossrefs": False, "event_ids": ()})
     for key, schema in known.items():
         if key.lower() == name.lower().removesuffix("schema"):
             return schema  # type: ignore[no-any-return]
-    raise InputError(f"coffea has no schema {name!r}. {suggest(name, known)}")
+    raise InputError(f"coffea has no schema {name!r}. {suggest(name, known)} Name your own as file.py:Name.")
 
 
-def _with_identity(events: ak.Array, chunk: Chunk) -> ak.Array:
-    form = events.layout.form
-    has = {
-        name: chunk.event_numbers and name in form.fields and "int" in getattr(form.content(name), "primitive", "")
-        for name in ("run", "luminosityBlock", "event")
+def _completed(events: ak.Array, names: ColumnNames, read: Callable[[str], ak.Array], chunk: Chunk) -> ak.Array:
+    """With an identity for each event, and with the file's own columns at hand."""
+
+    def checked(name: str) -> ak.Array:
+        try:
+            return read(name)
+        except MemoryError:
+            raise
+        except Exception as error:  # A damaged file raises whatever its bytes lead the reader to.
+            raise UnreadableFile.because(chunk.file.url, error) from error
+
+    branches, size = Branches(names, checked), chunk.stop - chunk.start
+    invented = {
+        "run": np.zeros(size, np.uint32),
+        "luminosityBlock": np.full(size, chunk.rank, np.uint32),
+        "event": np.arange(chunk.start, chunk.stop, dtype=np.uint64),
     }
-    if not has["event"]:
-        has = dict.fromkeys(has, False)
-        events["event"] = np.arange(chunk.start, chunk.stop, dtype=np.uint64)
-    if not has["luminosityBlock"]:
-        events["luminosityBlock"] = np.full(len(events), 0 if has["run"] else chunk.rank, np.uint32)
-    if not has["run"]:
-        events["run"] = np.zeros(len(events), np.uint32)
+    for key, values in invented.items():
+        if (column := chunk.file.identity.get(key)) != key or key not in events.fields:
+            events[key] = values if column is None else flat(branches[column], column)
+    events.attrs[BRANCHES] = branches
     return events

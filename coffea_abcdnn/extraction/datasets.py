@@ -1,226 +1,268 @@
-"""From the config's samples to lists of checked files."""
+"""From the config's samples to datasets: checked files with one role, era and normalisation."""
 
-import fnmatch
-import glob
-import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from coffea_abcdnn.config import Config, Role, Sample
+from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.config.reading import explain
+from coffea_abcdnn.config.samples import SIMULATED, Role, Sample
+from coffea_abcdnn.config.systematics import Systematic
 from coffea_abcdnn.core.errors import InputError, suggest
-from coffea_abcdnn.extraction.files import InputFile, Request, UnreadableFile, inspect
+from coffea_abcdnn.extraction.files import GENERATOR_WEIGHTS, InputFile, Request, UnreadableFile, inspect, whole_digest
+from coffea_abcdnn.extraction.listing import ListedFile, listed_datasets
 from coffea_abcdnn.extraction.pool import Pool
-from coffea_abcdnn.storage import filesystem, read_bytes
 
-__all__ = ["Dataset", "find_datasets", "locate"]
+__all__ = ["Dataset", "FilesetMetadata", "find_datasets"]
 
-_SIMULATED = ("simulation", "background", "signal")
+
+class FilesetMetadata(BaseModel):
+    """What this package uses of a fileset's metadata. PocketCoffea writes them all as strings."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    is_mc: bool | None = Field(None, alias="isMC")
+    is_skim: bool | None = Field(None, alias="isSkim")
+    xsec: float | None = Field(None, allow_inf_nan=False)
+    sum_genweights: float | None = Field(None, allow_inf_nan=False)
+    year: str | None = None
+    sample: str | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Files with one normalisation: a sample, or one entry of a sample's fileset.
+    """Files with one normalisation: a sample, one entry of its fileset, or one point of its scan.
 
-    `trees` has every listed file, sorted, and `files` those that could be opened. `skipped` gives the
-    reason for each file left out, and grows if one fails later.
+    Args:
+        sample: The sample's name.
+        name: Its own name.
+        process: The name that it has in a fit, with the datasets that it is added to.
+        role: The sample's role.
+        settings: The sample's settings.
+        known: What its fileset says.
+        era: Its era, or None if there are none or all share it.
+        xsec: Its cross-section in pb, if it is scaled to one.
+        metadata: Its `events.metadata`.
+        listed: Every file that was asked for.
+        files: Those that could be opened.
+        systematics: The config's systematics that act on it.
+        variation: As "jesUp" where this is a further pass over a dataset, for a systematic with `shift`.
+        skipped: The reason for each file left out, by its URL. It grows if a file fails later.
     """
 
     sample: str
     name: str
+    process: str
     role: Role
     settings: Sample
+    known: FilesetMetadata
+    era: str | None
     xsec: float | None
     metadata: Mapping[str, Any]
-    trees: Mapping[str, str | None]
+    listed: Sequence[ListedFile]
     files: tuple[InputFile, ...] = ()
+    systematics: Mapping[str, Systematic] = field(default_factory=dict)
+    variation: str | None = None
     skipped: dict[str, str] = field(default_factory=dict)
 
     @property
+    def key(self) -> tuple[str, str, str | None]:
+        """What tells it from the run's other datasets."""
+        return self.sample, self.name, self.variation
+
+    @property
     def simulated(self) -> bool:
-        return self.role in _SIMULATED
+        return self.role in SIMULATED
+
+    @property
+    def read_files(self) -> list[InputFile]:
+        return [file for file in self.files if file.url not in self.skipped]
 
     @property
     def fraction_read(self) -> float:
-        """A file that did not open is taken to be of average size."""
-        read = sum(file.entries for file in self.files if file.url not in self.skipped)
-        listed = sum(file.entries for file in self.files) * len(self.trees) / max(len(self.files), 1)
-        return read / listed if listed else 1.0
+        """Of the entries that were asked for. A file that did not open is taken to be of average size."""
+        listed = sum(file.wanted for file in self.files) * len(self.listed) / max(len(self.files), 1)
+        return sum(file.wanted for file in self.read_files) / listed if listed else 1.0
+
+    def shifted(self, variation: str) -> "Dataset":
+        """The same files, for a pass in which the processor applies a shift."""
+        return replace(self, variation=variation, metadata={**self.metadata, "shift": variation}, systematics={})
 
     def skip(self, url: str, error: UnreadableFile, *, allowed: bool) -> None:
         if not allowed:
             raise UnreadableFile(f"{error} To go on without such files, set execution.skip_bad_files.") from error
         self.skipped[url] = str(error)
-        if len(self.skipped) == len(self.trees):
+        if self.skipped.keys() >= {file.url for file in self.listed}:
             raise InputError(f"No file of {self.name!r} can be read. {error}")
 
 
-class _Metadata(BaseModel):
-    """PocketCoffea writes these as strings."""
-
-    is_mc: bool | None = Field(None, alias="isMC")
-    xsec: float | None = Field(None, allow_inf_nan=False)
-
-
-class _Entry(BaseModel):
-    files: list[str] | dict[str, str | dict[str, Any] | None] = Field(min_length=1)
-    treename: str | None = None
-    metadata: dict[str, Any] | None = None
-
-
-def find_datasets(config: Config, pool: Pool) -> list[Dataset]:
+def find_datasets(config: AnalysisSettings, pool: Pool) -> list[Dataset]:
     """Expand globs and filesets, and open each file once."""
     datasets = [dataset for name in config.samples for dataset in _listed(name, config)]
     if not any(dataset.role == "data" for dataset in datasets):
         raise InputError("No sample has `role: data`.")
-    by_name = config.processor is None and config.method.name != "mixing"
-    columns = (*config.features, *config.regions) if by_name else None
-    requests = [
-        Request(url, tree, dataset.settings.schema_name, dataset.settings.weight, _usual_weights(dataset), columns)
-        for dataset in datasets
-        for url, tree in dataset.trees.items()
-    ]
+    _check_eras(datasets, config)
+    _check_cross_sections(datasets, config)
+    datasets = _with_systematics(datasets, config)
+    columns = (*config.features, *config.regions, *config.categories) if config.processor is None else None
+    requests = [request for dataset in datasets for request in _requests(dataset, columns)]
     found, opened = iter(list(pool.map(inspect, requests, "Opening files"))), []
     for dataset in datasets:
-        results = dict(zip(dataset.trees, found, strict=False))
-        for url, result in results.items():
+        results = list(zip(dataset.listed, found, strict=False))
+        for listed, result in results:
             if isinstance(result, UnreadableFile):
-                dataset.skip(url, result, allowed=config.execution.skip_bad_files)
-        opened.append(replace(dataset, files=tuple(file for file in results.values() if isinstance(file, InputFile))))
+                dataset.skip(listed.url, result, allowed=config.execution.skip_bad_files)
+        opened.append(replace(dataset, files=tuple(file for _, file in results if isinstance(file, InputFile))))
     _check_files(opened)
     return opened
 
 
-def locate(text: str, folder: Path) -> str:
-    """A URL as it is, or else an absolute path."""
-    text = text.strip().removeprefix("file://")
-    if "://" in text:
-        return text
-    return os.path.normpath(folder / Path(os.path.expandvars(text).replace("\\", "/")).expanduser())
+def _requests(dataset: Dataset, columns: tuple[str, ...] | None) -> list[Request]:
+    sample, schema = dataset.settings, dataset.settings.schema_name
+    usual = (*GENERATOR_WEIGHTS, "weight") if dataset.simulated or dataset.xsec else ("weight",)
+    name = schema.__name__ if isinstance(schema, type) else schema
+    return [Request(file, name, sample.weight, usual, sample.event_numbers, columns) for file in dataset.listed]
 
 
-def _usual_weights(dataset: Dataset) -> tuple[str, ...]:
-    return ("genWeight", "weight") if dataset.simulated or dataset.xsec else ("weight",)
-
-
-def _listed(name: str, config: Config) -> Iterator[Dataset]:
+def _listed(name: str, config: AnalysisSettings) -> Iterator[Dataset]:
     sample = config.samples[name]
-    entries, folder = _entries(name, sample, config.folder)
+    entries = listed_datasets(name, sample, config.folder)
+    if sample.scan and sample.fileset is None:
+        entries = _one_for_each_file(entries[name][0])
     try:
-        known = {key: _Metadata.model_validate(entry.metadata or {}) for key, entry in entries.items()}
+        known = {key: FilesetMetadata.model_validate(metadata) for key, (_, metadata) in entries.items()}
     except ValidationError as error:
         raise explain(error, f"The fileset of {name!r}") from None
+    role = _role(name, sample, known)
+    for key, (files, given) in entries.items():
+        is_mc = bool((known[key].is_mc or role in SIMULATED) and known[key].is_mc is not False)
+        xsec = sample.xsec or (known[key].xsec if is_mc else None)
+        era = sample.era or (known[key].year if config.eras else None)
+        metadata = {**({"era": era, "year": era} if era else {}), **given}
+        metadata |= {"isMC": is_mc, "role": role, "shift": sample.shift, "dataset": key, "sample": name}
+        process = _scan_point(key, known) if sample.scan else sample.hypothesis or name
+        yield Dataset(name, key, process, role, sample, known[key], era, xsec, metadata, files)
+
+
+def _one_for_each_file(files: list[ListedFile]) -> dict[str, tuple[list[ListedFile], dict[str, Any]]]:
+    """Each named by the part of its path that the others do not share."""
+    paths = [PurePosixPath(file.url.partition("?")[0]) for file in files]
+    for names in ([path.stem for path in paths], [path.parent.name for path in paths], [file.tree for file in files]):
+        if len(set(names)) == len(files):
+            return {str(name): ([file], {}) for name, file in zip(names, files, strict=True)}
+    raise InputError(f"`scan` needs one file for each signal, but several are called {paths[0].name}. Use a fileset.")
+
+
+def _scan_point(key: str, known: Mapping[str, FilesetMetadata]) -> str:
+    """A dataset's name without its year, so that the years of one signal are joined."""
+    year = known[key].year
+    return (re.sub(rf"[-_]?(?<!\d){re.escape(year)}(?!.*{re.escape(year)})(?!\d)", "", key) if year else key) or key
+
+
+def _role(name: str, sample: Sample, known: Mapping[str, FilesetMetadata]) -> Role:
     kinds = {metadata.is_mc for metadata in known.values()}
     role = sample.role_as(name) or ("data" if kinds == {False} else None)
-    if {True, False} <= kinds or (False in kinds and role in _SIMULATED):
+    if {True, False} <= kinds or (False in kinds and role in SIMULATED):
         raise InputError(f"The fileset of {name!r} mixes data and simulation in one role. Choose with `datasets`.")
     if role is None:
         raise InputError(f"Sample {name!r} needs a `role`: data, simulation, background or signal.")
-    if sample.xsec and len(entries) > 1:
-        raise InputError(f"Sample {name!r} has one `xsec` for several datasets. Give each its own, in the fileset.")
-    if True in kinds and len({metadata.xsec is None for metadata in known.values()}) > 1:
+    with_xsec = {metadata.xsec is not None for metadata in known.values()}
+    if (True in kinds or role in SIMULATED) and len(with_xsec) > 1:
         missing = next(key for key, metadata in known.items() if metadata.xsec is None)
         raise InputError(f"{missing!r} has no xsec in the fileset of {name!r}, but the others have.")
-    for key, entry in sorted(entries.items()):
-        scaled = (known[key].is_mc or role in _SIMULATED) and known[key].is_mc is not False
-        xsec = sample.xsec or (known[key].xsec if scaled else None)
-        if xsec is not None and not (config.luminosity and xsec > 0):
-            raise InputError(f"{key!r} has an xsec of {xsec:g} pb: it must be positive, with a `luminosity` (1/pb).")
-        metadata = {**(entry.metadata or {}), "isMC": bool(scaled), "role": role, "shift": sample.shift}
-        yield Dataset(name, key, role, sample, xsec, metadata, _trees(key, entry, sample, folder))
+    if sample.sum_of_weights and len(known) > 1:
+        raise InputError(f"Sample {name!r} has one `sum_of_weights` for several datasets.")
+    return role
 
 
-def _entries(name: str, sample: Sample, folder: Path) -> tuple[dict[str, _Entry], Path]:
-    """The chosen entries of the sample's fileset, and the folder that anchors their paths."""
-    fileset: Any = sample.fileset
-    if fileset is None:
-        return {name: _Entry(files=sample.files)}, folder
-    source = f"The fileset of {name!r}"
-    if isinstance(fileset, str):
-        source = locate(fileset, folder)
-        content, folder = read_bytes(source), folder if "://" in source else Path(source).parent
-        try:
-            fileset = json.loads(content, object_pairs_hook=_unique_keys)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{source} is not a valid fileset: {error}") from error
-    if not isinstance(fileset, dict):
-        raise InputError(f"{source} must map the names of datasets to their files.")
-    entries = {}
-    for pattern in sample.datasets:
-        if not (keys := [key for key in fileset if key == pattern or fnmatch.fnmatchcase(key, pattern)]):
-            raise InputError(f"{source} has no dataset {pattern!r}. {suggest(pattern, fileset)}")
-        for key in keys:
-            try:
-                entries[key] = _Entry.model_validate(
-                    fileset[key] if isinstance(fileset[key], dict) else {"files": fileset[key]}
-                )
-            except ValidationError as error:
-                raise explain(error, f"{source}: {key}") from None
-    return entries, folder
+def _check_eras(datasets: Sequence[Dataset], config: AnalysisSettings) -> None:
+    for dataset in datasets if config.eras else ():
+        if dataset.era is None and not dataset.simulated and dataset.role != "validation":
+            raise InputError(f"{dataset.name!r} needs an `era`, or a `year` in its fileset: {', '.join(config.eras)}.")
+        if dataset.era is not None and dataset.era not in config.eras:
+            hint = suggest(dataset.era, config.eras)
+            raise InputError(f"The year {dataset.era!r} of {dataset.name!r} is not in `eras`. {hint}")
+    if empty := config.eras.keys() - {dataset.era for dataset in datasets if dataset.role == "data"}:
+        raise InputError(f"The era {min(empty)!r} has no data.")
+    years = sorted(
+        {each.known.year for each in datasets if each.xsec and each.known.year and not each.settings.has_scale}
+    )
+    if len(years) > 1 and not config.eras:
+        raise InputError(
+            f"Simulation of {' and '.join(years)} would each be scaled to the whole `luminosity`. "
+            "Give `eras` in its place, with each year's luminosity."
+        )
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    unique: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in unique:
-            raise ValueError(f"{key!r} is listed twice.")
-        unique[key] = value
-    return unique
+def _check_cross_sections(datasets: Sequence[Dataset], config: AnalysisSettings) -> None:
+    """Refuse datasets that would each be scaled to the whole of one cross-section."""
+    seen: dict[object, Dataset] = {}
+    for dataset in datasets:
+        if dataset.xsec is None:
+            if dataset.settings.sum_of_weights:
+                raise InputError(f"`sum_of_weights` divides a cross-section, and {dataset.name!r} has no `xsec`.")
+            continue
+        if not (config.total_luminosity and dataset.xsec > 0):
+            raise InputError(
+                f"{dataset.name!r} has an xsec of {dataset.xsec:g} pb: it must be positive, with a `luminosity` (1/pb)."
+            )
+        original = "" if dataset.settings.xsec else re.sub(r"[-_]?ext\d*(?![a-z])", "", dataset.name, flags=re.I)
+        other = seen.setdefault((dataset.sample, dataset.process, dataset.era, dataset.xsec, original), dataset)
+        if other is not dataset and dataset.settings.xsec:
+            raise InputError(
+                f"Sample {dataset.sample!r} has one `xsec` for several datasets. Give each its own, in the fileset."
+            )
+        if other is not dataset and not dataset.settings.has_scale:
+            raise InputError(
+                f"{other.name!r} and {dataset.name!r} would each get the whole xsec. Make them one dataset."
+            )
 
 
-def _trees(name: str, entry: _Entry, sample: Sample, folder: Path) -> dict[str, str | None]:
-    trees: dict[str, str | None] = {}
-    for listed in entry.files:
-        given = entry.files[listed] if isinstance(entry.files, dict) else None
-        pattern, _, suffix = re.sub(r"(\.root):(?=[^/:])", "\\1\0", listed).partition("\0")
-        tree = sample.tree or suffix or (given.get("object_path") if isinstance(given, dict) else given)
-        if not (urls := _expand(pattern, folder)):
-            raise InputError(f"No file matches {locate(pattern, folder)} (in {name!r}).")
-        for url in urls:
-            if url in trees:
-                raise InputError(f"{url} is listed twice in {name!r}.")
-            trees[url] = tree or entry.treename
-    return dict(sorted(trees.items()))
+def _with_systematics(datasets: Sequence[Dataset], config: AnalysisSettings) -> list[Dataset]:
+    def names(dataset: Dataset) -> tuple[str, ...]:
+        varied = dataset.simulated and not dataset.settings.shift
+        return (dataset.sample, dataset.name, dataset.process) if varied else ()
 
-
-def _expand(pattern: str, folder: Path) -> list[str]:
-    url = locate(pattern, folder)
-    if "://" in url:
-        if "*" not in url:
-            return [url]
-        system, path = filesystem(url)
-        try:
-            return [match if "://" in match else url.removesuffix(path) + match for match in system.glob(path)]
-        except OSError as error:
-            raise InputError(f"Cannot list {url}: {error}") from error
-    if Path(url).is_dir():
-        return [str(path) for path in Path(url).glob("[!._]*") if path.suffix in (".root", ".parquet")]
-    if Path(url).exists() or not glob.has_magic(pattern):
-        return [url]
-    return glob.glob(locate(pattern, Path(glob.escape(str(folder)))), recursive=True)  # noqa: PTH207
+    known = [name for dataset in datasets for name in names(dataset)]
+    for name, systematic in config.systematics.items():
+        systematic.check_samples(name, known)
+    return [
+        replace(each, systematics={key: s for key, s in config.systematics.items() if s.acts_on(*names(each))})
+        for each in datasets
+    ]
 
 
 def _check_files(datasets: Sequence[Dataset]) -> None:
     seen: dict[object, list[tuple[Dataset, InputFile]]] = {}
     for dataset in datasets:
-        filled = [file for file in dataset.files if file.entries]
+        filled = [file for file in dataset.files if file.wanted]
         if not filled:
             raise InputError(f"The files of {dataset.name!r} hold no events.")
         if len({file.weight for file in filled}) > 1:
             names = " and ".join(sorted({file.weight or "no weight" for file in filled}))
             raise InputError(f"The files of {dataset.name!r} differ in their weights: {names}.")
         for file in filled:
-            for other, twin in seen.setdefault((file.content, file.tree), []):
-                how = "is listed twice" if twin.url == file.url else f"is listed twice, also as {twin.url}"
-                if (other.role, other.settings.shift) == (dataset.role, dataset.settings.shift):
-                    if other.sample == dataset.sample or dataset.role != "signal":
-                        raise InputError(f"{file.url} {how}: its events would count twice.")
-                elif "data" in (other.role, dataset.role) and (other.simulated or dataset.simulated):
-                    raise InputError(f"{file.url} {how}, as data and as simulation: that would unblind it.")
-            seen[file.content, file.tree].append((dataset, file))
+            for other, twin in seen.setdefault((file.ends, file.tree), []):
+                _check_twins(dataset, file, other, twin)
+            seen[file.ends, file.tree].append((dataset, file))
+
+
+def _check_twins(dataset: Dataset, file: InputFile, other: Dataset, twin: InputFile) -> None:
+    """Two files whose ends are alike may be one."""
+    if (other.role, other.settings.shift) == (dataset.role, dataset.settings.shift):
+        # One simulation may serve several eras, and several signals.
+        apart = dataset.simulated and None not in (dataset.era, other.era) and dataset.era != other.era
+        apart |= dataset.role == "signal" and other.process != dataset.process
+        problem = None if apart else ": its events would count twice."
+    else:
+        leaks = "data" in (other.role, dataset.role) and (other.simulated or dataset.simulated)
+        problem = ", as data and as simulation: that would unblind it." if leaks else None
+    overlap = any(start < end and begin < stop for start, stop in file.ranges for begin, end in twin.ranges)
+    if problem and overlap and (twin.url == file.url or whole_digest(twin.url) == whole_digest(file.url)):
+        raise InputError(
+            f"{file.url} is listed twice{'' if twin.url == file.url else f', also as {twin.url}'}{problem}"
+        )

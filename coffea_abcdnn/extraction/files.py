@@ -1,20 +1,28 @@
 """What is in one input file, found without reading its events."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.digest import digest, stream_digest
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.extraction.branches import ColumnNames, tree_columns
+from coffea_abcdnn.extraction.listing import MAGIC, ListedFile
 from coffea_abcdnn.storage import filesystem
 
-__all__ = ["InputFile", "Request", "UnreadableFile", "inspect"]
+__all__ = ["GENERATOR_WEIGHTS", "SKIM_FACTOR", "InputFile", "Request", "UnreadableFile", "inspect", "whole_digest"]
+
+GENERATOR_WEIGHTS = ("genWeight", "EventInfo.mcEventWeights")
+"""As NanoAOD and PHYSLITE name them. Such weights have no scale until they are divided by their sum."""
+SKIM_FACTOR = "skimRescaleGenWeight"
+"""PocketCoffea's ratio of Σw before a skim to Σw after it, for each event."""
 
 _ENDS = 65536
 _MAX_PASSES = 8
+_CHANGES = ("mtime", "created", "ino", "ETag", "LastModified", "Last-Modified", "updated")
 
 
 class UnreadableFile(InputError):
@@ -30,109 +38,150 @@ class UnreadableFile(InputError):
 
 @dataclass(frozen=True)
 class Request:
-    """How to read a file: what is None is to be found out. `columns` must exist, if given."""
+    """How to read a file.
 
-    url: str
-    tree: str | None
+    Args:
+        listed: The file, as the config lists it.
+        schema: The name of the user's schema, or None to choose one.
+        weight: The user's weight column, or None to take the first of `usual_weights` that exists.
+        usual_weights: Names of weight columns.
+        event_numbers: The user's columns for run, luminosityBlock and event, or whether to look for them.
+        columns: The columns that must exist, where there is no processor.
+    """
+
+    listed: ListedFile
     schema: str | None
     weight: str | None
     usual_weights: tuple[str, ...]
+    event_numbers: bool | Mapping[Any, str]
     columns: tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
 class InputFile:
-    """`tree` is None for Parquet. `content` is equal for copies, and `stamp` changes with any rewrite.
+    """An opened file.
 
-    `numbered` files have run and event numbers. `weight` is the generator weight's column, and `weight_sum` its
-    sum before any skim, if the file records it.
+    Args:
+        url: Its path or URL.
+        tree: The tree's path, or None for Parquet.
+        schema: The schema's name, or None where columns are only read by name.
+        ranges: The ranges of entries to read.
+        entries: The number of entries in the whole tree.
+        weight: The generator weight's column, if any.
+        identity: The columns that hold the run, luminosity block and event numbers, as far as it has them.
+        ends: A hash of its size and its two ends, which copies share.
+        stamp: What the file system says of its last change.
+        recorded_sum: Σ genWeight before any skim, from a NanoAOD file's Runs tree.
+        skimmed: Whether the file shows that events were removed from it.
+        least_chunk: The fewest entries that are worth a task.
     """
 
     url: str
     tree: str | None
-    schema: str
+    schema: str | None
+    ranges: tuple[tuple[int, int], ...]
     entries: int
-    content: str
-    stamp: str
-    numbered: bool
     weight: str | None
-    weight_sum: float | None = None
+    identity: Mapping[str, str] = field(default_factory=dict)
+    ends: str = ""
+    stamp: str = ""
+    recorded_sum: float | None = None
+    skimmed: bool = False
     least_chunk: int = 1
+
+    @property
+    def wanted(self) -> int:
+        """The number of entries to read."""
+        return sum(stop - start for start, stop in self.ranges)
 
 
 def inspect(request: Request) -> InputFile | UnreadableFile:
-    system, path = filesystem(request.url)
+    url = request.listed.url
+    system, path = filesystem(url)
     try:
+        system.invalidate_cache()  # XRootD's listings would last as long as the process.
         info = system.info(path)
         with system.open(path, "rb") as file:
             head = file.read(_ENDS)
             file.seek(max(0, info["size"] - _ENDS))
-            content = digest(info["size"], head, file.read(_ENDS))
-        stamp = str([info.get(key) for key in ("mtime", "ETag", "LastModified", "Last-Modified", "updated")])
-        if head[:4] not in (b"root", b"PAR1"):
-            return UnreadableFile(f"Cannot read {request.url}: it is neither a ROOT nor a Parquet file.")
-        return (_inspect_root if head[:4] == b"root" else _inspect_parquet)(request, content, stamp)
+            ends = digest(info["size"], head, file.read(_ENDS))
+        if head[:4] not in MAGIC:
+            return UnreadableFile(f"Cannot read {url}: it is neither a ROOT nor a Parquet file.")
+        found = _inspect_root(request) if head[:4] == b"root" else _inspect_parquet(request)
+        return replace(found, ends=ends, stamp=str([info.get(key) for key in _CHANGES]))
     except InputError:
         raise
     except Exception as error:  # A damaged file raises whatever its bytes lead the reader to.
-        return UnreadableFile.because(request.url, error)
+        return UnreadableFile.because(url, error)
 
 
-def _inspect_root(request: Request, content: str, stamp: str) -> InputFile:
+def whole_digest(url: str) -> str:
+    system, path = filesystem(url)
+    with system.open(path, "rb") as file:
+        return stream_digest(file)
+
+
+def _inspect_root(request: Request) -> InputFile:
     import uproot
 
-    with uproot.open({request.url: None}) as file:
-        name = _tree_name(file, request)
+    with uproot.open({request.listed.url: None}) as file:
+        name = _tree_name(file, request.listed)
         tree = file[name]
-        # An RNTuple takes a time quadratic in its width to list its keys.
-        columns = set(tree.field_names if hasattr(tree, "field_names") else tree.keys(full_paths=False))
-        weight, weight_sum = _weight_column(request, columns, tree.num_entries), None
-        if weight == "genWeight" and "Runs" in file:
-            recorded = [key for key in ("genEventSumw", "genEventSumw_") if key in file["Runs"].keys()]  # noqa: SIM118
-            weight_sum = float(np.sum(file["Runs"][recorded[0]].array())) if recorded else None
-        schema = _schema(request, name, columns, tree.num_entries)
-        numbered = all(key in columns and re.fullmatch(r".*int\d+_t", tree[key].typename) for key in ("run", "event"))
-        return InputFile(request.url, name, schema, tree.num_entries, content, stamp, numbered, weight, weight_sum)
+
+        def is_integer(column: str) -> bool:
+            return bool(re.fullmatch(r"(std::)?u?int\d+_t", tree[column].typename))
+
+        found = _described(request, name, tree.num_entries, tree_columns(tree), is_integer)
+        if "Runs" not in file or (total := _runs_sum(file["Runs"], "genEventSumw")) is None:
+            return found
+        count = _runs_sum(file["Runs"], "genEventCount")
+        return replace(found, recorded_sum=total, skimmed=found.skimmed or count != found.entries)
 
 
-def _inspect_parquet(request: Request, content: str, stamp: str) -> InputFile:
+def _inspect_parquet(request: Request) -> InputFile:
     from coffea_abcdnn.extraction.parquet import open_parquet
 
-    with open_parquet(request.url) as file:
-        columns, rows = file.schema_arrow.names, file.metadata.num_rows
-        numbered = all(key in columns and "int" in str(file.schema_arrow.field(key).type) for key in ("run", "event"))
+    with open_parquet(request.listed.url) as file:
+        types, rows = {field.name: str(field.type) for field in file.schema_arrow}, file.metadata.num_rows
         largest = max((file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)), default=0)
-    schema, weight = _schema(request, None, columns, rows), _weight_column(request, columns, rows)
+    found = _described(request, None, rows, ColumnNames(types), lambda name: types[name].startswith(("int", "uint")))
     # Every chunk decodes its whole row group, so a group is cut into few chunks.
-    return InputFile(request.url, None, schema, rows, content, stamp, numbered, weight, None, largest // _MAX_PASSES)
+    return replace(found, least_chunk=largest // _MAX_PASSES)
 
 
-def _tree_name(file: Any, request: Request) -> str:
+def _described(
+    request: Request, tree: str | None, entries: int, columns: ColumnNames, is_integer: Callable[[str], bool]
+) -> InputFile:
+    url, numbers = request.listed.url, request.event_numbers
+    identity = dict(numbers) if isinstance(numbers, Mapping) else columns.identity(is_integer) if numbers else {}
+    by_name = request.columns is not None and request.schema is None
+    for name in (request.weight, *identity.values(), *((request.columns or ()) if by_name else ())):
+        if name and entries:
+            columns.require(name, url)
+    weight = request.weight or next(filter(columns.find, request.usual_weights), None)
+    schema = None if by_name else request.schema or _usual_schema(tree, columns)
+    ranges = request.listed.ranges(entries)
+    return InputFile(url, tree, schema, ranges, entries, weight, identity, skimmed=SKIM_FACTOR in columns.names)
+
+
+def _runs_sum(runs: Any, name: str) -> float | None:
+    """Merged NanoAOD has both `name` and `name_`. Each entry fills one, or both with the same number."""
+    present = tree_columns(runs).names
+    columns = [np.asarray(runs[key].array(), np.float64) for key in (name, f"{name}_") if key in present]
+    return float(np.where(columns[0] != 0, columns[0], columns[-1]).sum()) if columns else None
+
+
+def _tree_name(file: Any, listed: ListedFile) -> str:
     trees: list[str] = file.keys(cycle=False, filter_classname=["TTree", "TNtuple*", "*RNTuple"])
     if not trees:
         raise OSError("it holds no tree")
-    wanted = (request.tree or ("Events" if "Events" in trees or len(trees) > 1 else trees[0])).strip("/ ")
-    if wanted not in trees:
-        raise InputError(f"{request.url} has no tree {wanted!r}; set the sample's `tree`. {suggest(wanted, trees)}")
+    usual = next((name for name in ("Events", "CollectionTree") if name in trees), "Events" if trees[1:] else trees[0])
+    if (wanted := listed.tree or usual) not in trees:
+        raise InputError(f"{listed.url} has no tree {wanted!r}; set the sample's `tree`. {suggest(wanted, trees)}")
     return wanted
 
 
-def _weight_column(request: Request, columns: Collection[str], entries: int) -> str | None:
-    if request.weight and entries:
-        _require(request.weight, columns, request.url)
-    return request.weight or next((name for name in request.usual_weights if name in columns), None)
-
-
-def _schema(request: Request, tree: str | None, columns: Collection[str], entries: int) -> str:
-    if request.columns is not None:
-        for name in request.columns if entries else ():
-            _require(name, columns, request.url)
-        return "Base"
-    collections = {name.split("_")[0] for name in columns if "_" in name}
-    nano = any(f"n{name}" in columns for name in collections) or "luminosityBlock" in columns
-    return request.schema or ("Delphes" if tree == "Delphes" else "NanoAOD" if nano else "Base")
-
-
-def _require(name: str, columns: Collection[str], url: str) -> None:
-    if name not in columns:
-        raise InputError(f"{url} has no numeric column {name!r}. {suggest(name, columns)}")
+def _usual_schema(tree: str | None, columns: ColumnNames) -> str:
+    collections = {name.split("_")[0] for name in columns.names if "_" in name}
+    nano = any(f"n{name}" in columns.names for name in collections) or "luminosityBlock" in columns.names
+    return "Delphes" if tree == "Delphes" else "NanoAOD" if nano else "Base"

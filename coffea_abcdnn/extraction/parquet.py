@@ -4,6 +4,7 @@ Left to itself, coffea reads whole columns for each chunk, stops at the end of a
 neither nulls in integers, nor text, nor records.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -38,7 +39,7 @@ class _Rows(pq.ParquetFile):  # type: ignore[misc]
         self._counters: dict[str, int] = {}
         index = 0
         for field in self.reader.schema_arrow:
-            index = self._add(field.name, field.type, index, None)
+            index = self._add(_dotted(field.name), field.type, index, None)
 
     @cached_property
     def schema_arrow(self) -> pa.Schema:
@@ -80,6 +81,13 @@ class _Rows(pq.ParquetFile):  # type: ignore[misc]
         if all(each is not None and each.has_null_count for each in statistics):
             return any(each.null_count for each in statistics)
         return bool(self.reader.read_row_groups(self._groups, column_indices=[index], use_threads=False)[0].null_count)
+
+
+def _dotted(name: str) -> str:
+    """pandas writes the column ("nj", 0) of a table with two levels of names as "('nj', '0')". It becomes nj.0."""
+    if re.fullmatch(r"\(.+,.*\)", name):
+        return ".".join(filter(None, (level.strip(" '\"") for level in name[1:-1].split(","))))
+    return name
 
 
 def _leaf(values: pa.Array) -> pa.Array:

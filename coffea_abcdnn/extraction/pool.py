@@ -20,11 +20,11 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
-from coffea_abcdnn.config import Execution
+from coffea_abcdnn.config.execution import Execution
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.progress import progress
 
-__all__ = ["Pool", "open_pool"]
+__all__ = ["Pool", "WorkersDied", "open_pool"]
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,11 +33,20 @@ _ATTEMPTS = 4
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
 _DIED = "Workers died repeatedly on one task, most often for lack of memory. Try a smaller execution.chunksize."
 
+_Warning = tuple[str, type[Warning], str, int]
+
+
+class WorkersDied(InputError):
+    """A fault of the machines, which leaves the finished tasks good."""
+
 
 class Pool:
     """Runs tasks in this process. Subclasses run them elsewhere."""
 
     shares_disk = True
+
+    def __init__(self) -> None:
+        self._warned: set[_Warning] = set()
 
     @property
     def workers(self) -> int:
@@ -47,16 +56,27 @@ class Pool:
         """`function` of each item, in order. A task may run twice, so what it writes must be idempotent.
 
         Only a few tasks for each worker are under way at a time, so `items` may be a long generator.
-        `function` reaches each worker process once. With a `label`, a progress bar shows.
+        `function` reaches each worker process once. With a `label`, a progress bar shows. A warning shows once.
         """
         total = len(items) if isinstance(items, Sized) else 0
         with progress(label) as advance:
-            for done, result in enumerate(self._results(function, items), 1):
+            for done, (result, raised) in enumerate(self._results(partial(_noting_warnings, function), items), 1):
+                for warning in sorted(raised - self._warned, key=str):
+                    self._warned.add(warning)
+                    warnings.warn_explicit(*warning)
                 advance(done / total if total else 0)
                 yield result
 
     def _results(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         return map(function, items)
+
+
+def _noting_warnings(function: Callable[[T], R], item: T) -> tuple[R, set[_Warning]]:
+    with warnings.catch_warnings(record=True) as caught:
+        result = function(item)
+    # A class of the user's may not exist on the client.
+    kinds = (next(kind for kind in each.category.__mro__ if kind.__module__ == "builtins") for each in caught)
+    return result, {(str(w.message), kind, w.filename, w.lineno) for w, kind in zip(caught, kinds, strict=True)}
 
 
 class _Shipped:
@@ -85,6 +105,7 @@ class _Shipped:
 
 class _Processes(Pool):
     def __init__(self, workers: int) -> None:
+        super().__init__()
         self._workers = workers
         self._executor = self._start()
 
@@ -118,7 +139,7 @@ class _Processes(Pool):
                     result = futures.popleft().result()
                 except BrokenProcessPool as error:
                     if (deaths := deaths + 1) == _ATTEMPTS:
-                        raise InputError(_DIED) from error
+                        raise WorkersDied(_DIED) from error
                     self.close()
                     self._executor = self._start()
                     futures.clear()
@@ -130,6 +151,7 @@ class _Processes(Pool):
 
 class _Cluster(Pool):
     def __init__(self, client: Any, *, shares_disk: bool) -> None:
+        super().__init__()
         self._client, self.shares_disk = client, shares_disk
 
     @property
@@ -151,7 +173,7 @@ class _Cluster(Pool):
                     return
                 yield futures.popleft().result()
         except KilledWorker as error:
-            raise InputError(_DIED) from error
+            raise WorkersDied(_DIED) from error
         except ModuleNotFoundError as error:
             raise InputError(f"The workers need the same packages as the client: {error}.") from error
         finally:
@@ -198,7 +220,12 @@ def _connect(execution: Execution, stack: ExitStack) -> Any:
     )
     try:
         return stack.enter_context(Client(cluster, set_as_default=False))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:
+        if str(cluster).startswith(("tls://", "wss://")) and not isinstance(error, OSError):
+            raise InputError(
+                f"{cluster} needs TLS certificates, and dask's config (distributed.comm.tls) names none. "
+                "Set them there, or call run(..., client=Client(address, security=...))."
+            ) from error
         raise InputError(f"Cannot reach the dask scheduler at {cluster}: {error}") from error
 
 

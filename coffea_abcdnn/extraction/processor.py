@@ -1,64 +1,74 @@
 """The user's "events in, columns out", and the checks on what it returns."""
 
-import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns
+from coffea_abcdnn.core.columns import IDENTITY, SELECTED, WEIGHT, Array, Columns, is_weight, varied_weight
 from coffea_abcdnn.core.errors import InputError, suggest
-from coffea_abcdnn.extraction.shipping import pack, user_errors
+from coffea_abcdnn.extraction.shipping import UserCode, user_errors
 
-__all__ = ["SELECTED", "UserProcessor", "flat"]
+__all__ = ["BRANCHES", "UserProcessor", "flat", "returned_weights"]
 
-SELECTED = "selected"
+BRANCHES = "@branches"
+"""The key in `events.attrs` of the file's own columns."""
 
 
-class UserProcessor:
-    """A coffea processor or a function, pickled with its code, or None to read columns by name."""
+class UserProcessor(UserCode):
+    """A coffea processor or a function, pickled with its code.
+
+    Args:
+        given: The processor, its class, "file.py:Name" or "package.module:Name"; or None to read columns by name.
+        folder: Where a relative path starts.
+    """
 
     def __init__(self, given: Any = None, folder: Path | None = None) -> None:
-        """`given` may also be "file.py:Name", relative to `folder`, or "package.module:Name"."""
+        super().__init__(given, folder or Path.cwd(), "processor")
         self.by_name = given is None
-        self._pickled, self.digest = pack(given, folder or Path.cwd())
-
-    @cached_property
-    def instance(self) -> Any:
-        with user_errors("Cannot load the processor on a worker"):
-            return pickle.loads(self._pickled)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "instance"}
 
     def __call__(self, events: ak.Array) -> Mapping[str, Any]:
         """All that the processor returns, by name."""
-        output = events
-        if not self.by_name:
-            source = (events.layout.parameter("metadata") or {}).get("filename", "its events")
-            with user_errors(f"The processor failed on {source}"):
-                output = getattr(self.instance, "process", self.instance)(events)
+        if self.by_name:
+            return _Fields(events, events.attrs.get(BRANCHES, {}))
+        source = (events.layout.parameter("metadata") or {}).get("filename", "its events")
+        with user_errors(f"The processor failed on {source}"):
+            output = getattr(self.instance, "process", self.instance)(events)
         if isinstance(output, ak.Array):
-            return _Fields(output)
+            return _Fields(output, {})
         if not isinstance(output, Mapping):
             raise InputError(f"The processor must return a dict of columns, not a {type(output).__name__}.")
         return output
 
-    def columns(self, events: ak.Array, names: Iterable[str]) -> tuple[Array, Columns]:
-        """The positions of the selected events, and their named columns, with `weight` if there is one.
+    def columns(
+        self,
+        events: ak.Array,
+        names: Iterable[str],
+        *,
+        optional: Iterable[str] = (),
+        weight_columns: Mapping[str, str] | None = None,
+    ) -> tuple[Array, Columns]:
+        """Run the processor, and check what it returns.
 
-        None becomes NaN.
+        Args:
+            events: Its input.
+            names: The columns that it must return.
+            optional: Columns to take if it returns them.
+            weight_columns: The column of each weight variation, as in `returned_weights`.
+
+        Returns:
+            The positions of the selected events, and their columns, with any weights. None becomes NaN.
         """
         output, names = self(events), list(names)
         origin = "The file has" if self.by_name else "The processor returns"
         for name in names:
             if name not in output:
                 raise InputError(f"{origin} no column {name!r}. {suggest(name, output)}")
-        extras = [] if self.by_name else [name for name in (WEIGHT, SELECTED) if name in output]
+        extras = [] if self.by_name else [name for name in (SELECTED, *optional) if name in output]
         found = {name: flat(output[name], name) for name in [*names, *extras]}
+        found |= {} if self.by_name else returned_weights(output, weight_columns or {})
         sizes = {name: len(values) for name, values in found.items()}
         if len(set(sizes.values())) > 1:
             short, long = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
@@ -71,23 +81,66 @@ class UserProcessor:
             rows, found = rows[chosen], {name: values[chosen] for name, values in found.items()}
         return rows, {name: _with_nan(values) for name, values in found.items()}
 
+    def _prepared(self, given: Any) -> Any:
+        instance = given() if isinstance(given, type) else given
+        if not (instance is None or callable(instance) or hasattr(instance, "process")):
+            raise InputError("A processor is a function of events, or has a `process(events)` method.")
+        return instance
+
+
+def returned_weights(output: Mapping[str, Any], weight_columns: Mapping[str, str]) -> Columns:
+    """The weights in a processor's output.
+
+    Args:
+        output: What it returned. A coffea `Weights` under any key brings all its variations.
+        weight_columns: By the name of a variation, as btagUp, the key of its weights. A missing one is passed over.
+
+    Returns:
+        `weight` and each `varied_weight`, as far as there are any.
+    """
+    held = [] if isinstance(output, _Fields) else [each for each in output.values() if hasattr(each, "variations")]
+    if len(set(map(id, held))) > 1:
+        raise InputError("The processor returns several Weights. Return the one that makes the whole event weight.")
+    found = {varied_weight(key): output[name] for key, name in weight_columns.items() if name in output}
+    if WEIGHT in output and not hasattr(output[WEIGHT], "variations"):
+        found[WEIGHT] = output[WEIGHT]
+    for weights in held[:1]:
+        product = np.asarray(weights.weight())
+        nominal = flat(found.setdefault(WEIGHT, product), WEIGHT)
+        if len(nominal) != len(product):
+            raise InputError(f"The processor's {WEIGHT!r} and its Weights differ in length.")
+        further = np.divide(nominal, product, out=np.ones(len(product)), where=product != 0)
+        found = {varied_weight(key): weights.weight(key) * further for key in sorted(weights.variations)} | found
+    return {name: _with_nan(flat(values, name)) for name, values in found.items() if is_weight(name)}
+
 
 class _Fields(Mapping[str, Any]):
-    """A record array as a mapping that reads no field until asked."""
+    """A record array as a mapping that reads no field until asked. It also finds `a.b` in `a`, and then `others`."""
 
-    def __init__(self, records: ak.Array) -> None:
-        self._records = records
+    def __init__(self, records: ak.Array, others: Mapping[str, Any]) -> None:
+        self._records, self._others = records, others
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._records.fields:
-            raise KeyError(name)
-        return self._records[name]
+        values = self._records
+        if name in values.fields:
+            return values[name]
+        for member in name.split("."):
+            if member in values.fields:
+                values = values[member]
+            elif values is self._records or not hasattr(type(values), member):
+                return self._others[name]
+            else:
+                values = getattr(values, member)
+        return values
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._records.fields or name in self._others or super().__contains__(name)
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._records.fields
+        return iter(dict.fromkeys([*self._records.fields, *self._others]))
 
     def __len__(self) -> int:
-        return len(self._records.fields)
+        return len(list(self))
 
 
 def flat(values: Any, name: str) -> Array:

@@ -1,97 +1,132 @@
 """What a worker keeps of a chunk. Blind events end here: not even their number leaves the worker."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, Floats, take
+from coffea_abcdnn.core.columns import CATEGORY, IDENTITY, Array, Columns, is_weight, length, take
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.regions import OUTSIDE, Regions
-from coffea_abcdnn.extraction.chunks import Chunk
-from coffea_abcdnn.extraction.processor import UserProcessor, flat
+from coffea_abcdnn.core.regions import NO_CELL, Regions
+from coffea_abcdnn.extraction.blinding import Fingerprints, Opening
+from coffea_abcdnn.extraction.chunks import Chunk, identity
+from coffea_abcdnn.extraction.processor import UserProcessor
+from coffea_abcdnn.extraction.weights import WeightSums, event_weights
 
-__all__ = ["Part", "Selection", "event_weights", "generator_weights", "identity"]
+__all__ = ["ChunkSelector", "SelectedChunk", "category_index"]
 
 
 @dataclass(frozen=True)
-class Part:
-    """A chunk's kept events, how many were dropped and why, and (unless blind) Σ of all generator weights."""
+class SelectedChunk:
+    """What is kept of one chunk.
+
+    Args:
+        events: The kept events.
+        dropped: The number of the others that are not blind, by the reason.
+        sums: For simulation, the sums of its weights.
+        unnumbered: Whether `event` is still to be filled in, since entry numbers would leave gaps for blind events.
+    """
 
     events: Columns
     dropped: dict[str, int]
-    weight_sum: float | None
+    sums: WeightSums | None
+    unnumbered: bool
 
 
 @dataclass(frozen=True)
-class Selection:
-    """Keeps the named columns of selected events that lie in `regions`. Events in `hidden` cells vanish."""
+class ChunkSelector:
+    """Runs the processor on a chunk, and keeps the selected events that may be seen.
+
+    Args:
+        processor: The user's.
+        names: The columns to keep, beside the controls, the weights and the identity.
+        regions: The grid that kept events lie in, if any.
+        categories: Boolean columns, one of which kept events pass.
+        drop_invalid: Whether to drop events with NaN, None or infinity, which otherwise stop the run.
+        blind: The cells whose events vanish.
+        opened: Those of them that are unblinded, as far as `opening` says.
+        opening: Which events of the `opened` cells are kept.
+        others: The other samples' events in the blind cells.
+        entry_numbers: Whether an event without a number keeps its entry in the file.
+    """
 
     processor: UserProcessor
     names: tuple[str, ...]
     regions: Regions | None = None
-    hidden: tuple[int, ...] = ()
+    categories: tuple[str, ...] = ()
     drop_invalid: bool = False
-    normalised: bool = False
+    blind: tuple[int, ...] = ()
+    opened: tuple[int, ...] = ()
+    opening: Opening | None = None
+    others: tuple[Fingerprints, ...] = ()
+    entry_numbers: bool = True
 
-    def __call__(self, events: ak.Array, chunk: Chunk) -> Part:
-        controls = self.regions.edges if self.regions else {}
-        rows, table = self.processor.columns(events, dict.fromkeys([*self.names, *controls]))
-        generated = generator_weights(events, chunk)
-        table[WEIGHT] = event_weights(table.get(WEIGHT), generated[rows], chunk)
-        table |= take(identity(events), rows)
-        kept, dropped = np.ones(len(rows), bool), {"rejected": len(events) - len(rows)}
-        if self.regions:
-            cells = self.regions.cells(table)
-            # An event below one control's first edge is outside whatever its other controls hold.
-            below = np.any([_below(table[name], edges[0]) for name, edges in controls.items()], axis=0)
-            kept = ~below & ((cells == OUTSIDE) | ~np.isin(cells, self.hidden))
-            dropped["outside"] = int(below.sum())
-        invalid = {name: kept & ~np.isfinite(values) for name, values in table.items() if values.dtype.kind == "f"}
-        for name, bad in invalid.items():
-            if bad.any() and not self.drop_invalid:
-                entry = chunk.start + rows[bad.argmax()]
-                raise InputError(
-                    f"{name!r} is NaN, None or infinite at entry {entry} of {chunk.file.url}. "
-                    "Give such events a value or reject them in the processor, or set `drop_invalid: true`."
-                )
-        bad = np.any(list(invalid.values()), axis=0)
-        dropped["invalid"] = int(bad.sum())
-        weight_sum = float(generated[np.isfinite(generated)].sum()) if self.normalised else None
-        return Part(take(table, np.flatnonzero(kept & ~bad)), dropped, weight_sum)
-
-
-def identity(events: ak.Array) -> Columns:
-    types = (np.uint32, np.uint32, np.uint64)
-    return {name: np.asarray(flat(events[name], name)).astype(kind) for name, kind in zip(IDENTITY, types, strict=True)}
-
-
-def generator_weights(events: ak.Array, chunk: Chunk) -> Floats:
-    """The sample's weight column for every event, or ones."""
-    name = chunk.file.weight
-    if name is None:
-        return np.ones(len(events))
-    # A schema may have moved LHEWeight_nominal to LHEWeight.nominal.
-    values = events[name if name in events.fields else tuple(re.split("[_.]", name, maxsplit=1))]
-    return np.asarray(np.ma.filled(flat(values, name).astype(np.float64), np.nan))
-
-
-def _below(values: Array, edge: float) -> Array:
-    return np.asarray(values < np.asarray(edge, values.dtype if values.dtype.kind == "f" else np.float64))
-
-
-def event_weights(returned: Array | None, generated: Floats, chunk: Chunk) -> Floats:
-    """The weights that the processor returned, or else the generator's."""
-    if returned is None:
-        if chunk.needs_scale and chunk.file.weight == "genWeight":
-            name = chunk.metadata["dataset"]
-            raise InputError(f"The background {name!r} has bare generator weights. Give its `xsec`, or a `scale`.")
-        return generated
-    negative = generated < 0
-    if negative.sum() > 20 and (returned[negative] > 0).all():
-        raise InputError(
-            f"The processor's {WEIGHT!r} is the whole event weight, but it is positive wherever "
-            f"{chunk.file.weight} is negative in {chunk.file.url}. Multiply it by {chunk.file.weight}."
+    def __call__(self, events: ak.Array, chunk: Chunk) -> SelectedChunk:
+        names = dict.fromkeys([*self.names, *(self.regions.edges if self.regions else ())])
+        optional = IDENTITY if chunk.trusts_numbers and not chunk.file.identity else ()
+        rows, returned = self.processor.columns(
+            events, [*names, *self.categories], optional=optional, weight_columns=chunk.weight_columns
         )
-    return returned.astype(np.float64)
+        weights, sums = event_weights(returned, rows, events, chunk)
+        numbers, numbered = _numbers(returned, take(identity(events), rows), chunk)
+        table = {name: returned[name] for name in names} | weights | numbers
+        outside = self.regions.below(table) if self.regions else np.zeros(len(rows), bool)
+        hidden = self._hidden(table, numbered=numbered)
+        if self.categories:
+            table[CATEGORY] = category_index(returned, self.categories, ~outside & ~hidden)
+            outside |= ~hidden & (table[CATEGORY] < 0)
+        invalid = self._invalid(table, ~outside & ~hidden, chunk.start + rows, chunk.file.url)
+        dropped = {"rejected": len(events) - len(rows), "outside": int(outside.sum()), "invalid": int(invalid.sum())}
+        table = take(table, np.flatnonzero(~(outside | hidden | invalid)))
+        if unnumbered := not (numbered or self.entry_numbers):
+            table["event"] = np.zeros(length(table), np.uint64)
+        return SelectedChunk(table, dropped, sums, unnumbered)
+
+    def _hidden(self, table: Columns, *, numbered: bool) -> Array:
+        if self.regions is None or not self.blind:
+            return np.zeros(length(table), bool)
+        cells = self.regions.cells(table)
+        hidden = (cells != NO_CELL) & np.isin(cells, self.blind)
+        if self.opening:
+            candidates = np.flatnonzero(np.isin(cells, self.opened))
+            hidden[candidates] = ~self.opening.chosen(take(table, candidates))
+        for other in self.others:
+            other.check({name: table[name][hidden] for name in (*other.names, *IDENTITY)}, numbered=numbered)
+        return np.asarray(hidden)
+
+    def _invalid(self, table: Columns, kept: Array, entries: Array, url: str) -> Array:
+        invalid = np.zeros(len(kept), bool)
+        for name, values in table.items():
+            if values.dtype.kind == "f" and (bad := kept & ~np.isfinite(values)).any():
+                if not self.drop_invalid:
+                    raise InputError(
+                        f"{name!r} is NaN, None or infinite at entry {entries[bad.argmax()]} of {url}. Give such "
+                        f"events {'a weight' if is_weight(name) else 'a value'} or reject them in the processor, "
+                        "or set `drop_invalid: true`."
+                    )
+                invalid |= bad
+        return invalid
+
+
+def category_index(table: Columns, categories: Sequence[str], checked: Array) -> Array:
+    """The place in `categories` of the column that each event passes, or −1. `checked` events pass one at most."""
+    masks = np.stack([np.nan_to_num(table[name]) for name in categories])
+    for name, mask in zip(categories, masks, strict=True):
+        if not np.isin(mask[checked], (0, 1)).all():
+            raise InputError(f"The category {name!r} must be a column of True and False.")
+    if (twice := checked & (masks.sum(axis=0) > 1)).any():
+        first, second = (categories[at] for at in np.flatnonzero(masks[:, twice.argmax()])[:2])
+        raise InputError(f"The categories {first!r} and {second!r} overlap: a fit would count some events twice.")
+    return np.where(masks.any(axis=0), masks.argmax(axis=0), -1).astype(np.int8)
+
+
+def _numbers(returned: Columns, own: Columns, chunk: Chunk) -> tuple[Columns, bool]:
+    """The events' identity, and whether it is real. A processor can supply it from columns of any name."""
+    if "event" not in returned or returned["event"].dtype.kind == "f":
+        return own, bool(chunk.file.identity)
+    given = {name: returned[name] for name in IDENTITY if name in returned}
+    if all(np.array_equal(values, own[name]) for name, values in given.items()):
+        return own, False
+    has_run = "run" in given and given["run"].any()
+    return identity(own | ({"luminosityBlock": own["run"]} if has_run else {}) | given), True

@@ -3,10 +3,11 @@
 import functools
 import importlib
 import io
-import re
+import pickle
 import site
 import sys
 import traceback
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,64 +19,134 @@ import cloudpickle
 from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError, suggest
 
-__all__ = ["pack", "user_errors"]
+__all__ = ["UserCode", "user_errors"]
 
 _PACKAGE = Path(__file__).parents[1]
 _MODULE = "_abcdnn_processor"
 _CACHED = type(functools.cache(print))
-_UUID = re.compile(r"[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}")
+
+_imported_for_user: set[str] = set()
+_loaded: set[str] = set()
 
 
-def pack(given: Any, folder: Path) -> tuple[bytes, str]:
-    """The pickle of an object, "file.py:Name" or "package.module:Name", and a hash of its code and data."""
-    if not isinstance(given, str):
-        with user_errors("Cannot send the processor to workers"):
-            return _pack(given, sys.modules.get(getattr(given, "__module__", "")))
-    where, name = (part.strip() for part in given.replace("\\", "/").rsplit(":", 1))
-    with user_errors(f"Cannot load the processor {given}"), _imported(where, folder) as module:
-        if not hasattr(module, name):
-            defined = [key for key, value in vars(module).items() if callable(value)]
-            raise InputError(f"{where} defines no {name!r}. {suggest(name, defined)}")
-        return _pack(getattr(module, name), module)
+class UserCode:
+    """An object of the user's, pickled with the modules that define it.
+
+    Args:
+        given: The object, "file.py:Name" or "package.module:Name".
+        folder: Where a relative path starts.
+        what: What the object is, for messages.
+
+    Attributes:
+        source: A hash of those modules' files. It cannot cover all that the code reads.
+    """
+
+    def __init__(self, given: Any, folder: Path, what: str) -> None:
+        self._what, self._token = what, uuid.uuid4().hex
+        _forget_user_modules()
+        if not isinstance(given, str):
+            with user_errors(f"Cannot send the {what} to workers"):
+                self._pack(given, sys.modules.get(getattr(given, "__module__", "")))
+            return
+        where, name = (part.strip() for part in given.replace("\\", "/").rsplit(":", 1))
+        with user_errors(f"Cannot load the {what} {given}"), _imported(where, folder) as module:
+            if not hasattr(module, name):
+                defined = [key for key, value in vars(module).items() if callable(value)]
+                raise InputError(f"{where} defines no {name!r}. {suggest(name, defined)}")
+            self._pack(getattr(module, name), module)
+
+    @functools.cached_property
+    def instance(self) -> Any:
+        """The object, unpickled in this process."""
+        if self._token not in _loaded:  # A worker outlives a run.
+            _loaded.add(self._token)
+            _forget_user_modules()
+        with user_errors(f"Cannot load the {self._what} on a worker"):
+            return pickle.loads(self._pickled)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "instance"}
+
+    def _prepared(self, given: Any) -> Any:
+        return given
+
+    def _pack(self, given: Any, module: ModuleType | None) -> None:
+        with _noting_imports():
+            prepared = self._prepared(given)
+        own = _own_modules(module)
+        new = [each for each in own if each.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+        for each in new:
+            cloudpickle.register_pickle_by_value(each)
+        try:
+            _Pickler(pickled := io.BytesIO()).dump(prepared)
+        finally:
+            for each in new:
+                cloudpickle.unregister_pickle_by_value(each)
+        files = {_file(each) for each in (module, *own)}
+        self._pickled, self.source = pickled.getvalue(), digest({f.read_bytes() for f in files if f and f.is_file()})
 
 
 @contextmanager
 def user_errors(context: str) -> Iterator[None]:
     """Shorten an exception of the user's code to its message and the user's last line."""
     try:
-        yield
+        with _noting_imports():
+            yield
     except InputError:
         raise
     except Exception as error:
         frames = [(frame.f_globals.get("__file__"), line) for frame, line in traceback.walk_tb(error.__traceback__)]
         own = [f" ({Path(file).name}, line {line})" for file, line in frames if file and not _installed(Path(file))]
         message = str(error).strip().split("\n")[0][:300]
+        if isinstance(error, ModuleNotFoundError):
+            message += ". Install it on the client and the workers, or import it at the top of the processor's file."
         raise InputError(f"{context}{own[-1] if own else ''}: {type(error).__name__}: {message}") from error
 
 
-def _pack(processor: Any, module: ModuleType | None) -> tuple[bytes, str]:
-    instance = processor() if isinstance(processor, type) else processor
-    if not (instance is None or callable(instance) or hasattr(instance, "process")):
-        raise InputError("A processor is a function of events, or has a `process(events)` method.")
-    own, source = [], None
-    if module is not None:
-        # A notebook has no file, and imports from the working folder.
-        file = Path(getattr(module, "__file__", None) or "notebook").absolute()
-        if module.__name__ != _MODULE and _installed(file):
-            source = file.read_bytes()
-        else:
-            depth = module.__name__.count(".") + (file.name == "__init__.py")
-            own = [module, *_modules_in(file.parents[depth]).values()]
-    own = [each for each in set(own) if each.__name__ not in cloudpickle.list_registry_pickle_by_value()]
-    for each in own:
-        cloudpickle.register_pickle_by_value(each)
+@contextmanager
+def _noting_imports() -> Iterator[None]:
+    """Note which of the user's modules get imported. They leave no bytecode, which a quick edit would not outdate."""
+    before, setting, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
     try:
-        _Pickler(pickled := io.BytesIO()).dump(instance)
-        _Repeatable(repeatable := io.BytesIO()).dump(instance)
+        yield
     finally:
-        for each in own:
-            cloudpickle.unregister_pickle_by_value(each)
-    return pickled.getvalue(), digest(repeatable.getvalue(), source)
+        sys.dont_write_bytecode = setting
+        for name in sys.modules.keys() - before:
+            if (file := _file(sys.modules.get(name))) and file.suffix == ".py" and not _installed(file):
+                _imported_for_user.add(name)
+
+
+def _forget_user_modules() -> None:
+    """So that the next import sees the latest edits, to them and to the files that they read."""
+    while _imported_for_user:
+        sys.modules.pop(_imported_for_user.pop(), None)
+    importlib.invalidate_caches()
+
+
+def _own_modules(module: ModuleType | None) -> set[ModuleType]:
+    """What workers cannot be expected to import: this module, its neighbours, and what it took from other folders."""
+    if module is None or (module.__name__ != _MODULE and _installed(_file(module) or Path("notebook"))):
+        return set()
+    imported = (sys.modules[name] for name in _imported_for_user if name in sys.modules)
+    scripts = (each for each in imported if not _in_a_project(each))
+    return {module, *_modules_in(_import_folder(module)).values(), *scripts}
+
+
+def _import_folder(module: ModuleType) -> Path:
+    file = _file(module) or Path("notebook").absolute()  # A notebook imports from the working folder.
+    return file.parents[module.__name__.count(".") + (file.name == "__init__.py")]
+
+
+def _in_a_project(module: ModuleType) -> bool:
+    """Whether it is part of a package that may be installed in place, and too intricate to travel."""
+    folder = _import_folder(module)
+    root = folder.parent if folder.name == "src" else folder
+    return bool(module.__package__) and any((root / name).exists() for name in ("pyproject.toml", "setup.py"))
+
+
+def _file(module: object) -> Path | None:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return Path(file).absolute() if file else None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -94,29 +165,17 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-class _Repeatable(_Pickler):
-    """Leaves out what differs between processes: the order of sets, and the ids of classes and numba functions."""
-
-    def persistent_id(self, value: object) -> object:
-        if isinstance(value, str) and _UUID.fullmatch(value):
-            return "id"
-        # A pickle also records which equal strings are one object, and that depends on what ran before.
-        return digest(value) if isinstance(value, str | set | frozenset) else None
-
-    def reducer_override(self, value: Any) -> Any:
-        is_numba = type(value).__module__.startswith("numba.") and hasattr(value, "py_func")
-        return (tuple, ([value.py_func],)) if is_numba else super().reducer_override(value)
-
-
 @contextmanager
 def _imported(where: str, folder: Path) -> Iterator[ModuleType]:
     if not where.endswith(".py"):
-        yield importlib.import_module(where)
+        with _noting_imports():
+            module = importlib.import_module(where)
+        yield module
         return
     candidates = [base / Path(where).expanduser() for base in (folder, Path.cwd())]
     path = next((path.resolve() for path in candidates if path.is_file()), None)
     if path is None:
-        raise InputError(f"The processor's file {candidates[0]} does not exist.")
+        raise InputError(f"The file {candidates[0]} does not exist.")
     module = ModuleType(_MODULE)
     module.__file__ = str(path)
     # Its neighbours are imported anew and then forgotten, so that each run sees the latest edits.
@@ -124,12 +183,14 @@ def _imported(where: str, folder: Path) -> Iterator[ModuleType]:
     sys.modules[module.__name__] = module
     sys.path.append(str(path.parent))
     try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+        with _noting_imports():
+            exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
         yield module
     finally:
         sys.path.remove(str(path.parent))
         for name in (module.__name__, *_modules_in(path.parent)):
             del sys.modules[name]
+            _imported_for_user.discard(name)
         sys.modules.update(earlier)
 
 

@@ -45,19 +45,21 @@ def _sample(channel: FitChannel, process: Process) -> dict[str, Any]:
     modifiers: list[tuple[str, str, Any]] = [(POI, "normfactor", None)] if process.is_signal else []
     for name, variation in process.variations.items():
         if variation.shapes:
-            up, down = variation.shapes
+            up, down = (process.sign * each for each in variation.shapes)
             modifiers.append((name, "histosys", {"hi_data": up.tolist(), "lo_data": down.tolist()}))
         if variation.changes_total:
             modifiers.append((name, "normsys", {"hi": variation.rate.up, "lo": variation.rate.down}))
     parameter = _bin_parameter(channel, process)
-    if any(other.variances.any() for other in channel.processes if _bin_parameter(channel, other) == parameter):
+    if process.sign > 0 and any(
+        other.variances.any() for other in channel.processes if _bin_parameter(channel, other) == parameter
+    ):
         # A prediction that fell low has too small an error. A Poisson constraint allows for that,
         # where a Gaussian one would take the deficit for signal.
         kind = "shapesys" if process.name == PREDICTION else "staterror"
         modifiers.append((parameter, kind, np.sqrt(process.variances).tolist()))
     return {
         "name": process.name,
-        "data": process.values.tolist(),
+        "data": (process.sign * process.values + 0.0).tolist(),
         "modifiers": [{"name": name, "type": kind, "data": data} for name, kind, data in modifiers],
     }
 

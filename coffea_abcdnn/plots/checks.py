@@ -87,7 +87,7 @@ def correlations(result: Assessment) -> Figure:
         A figure with the data of each held-out region, their difference from its prediction, and the prediction
         of each signal region.
     """
-    features = list(result.binnings)
+    features = result.features
     matrices = []
     for held in (held for held in result.held_out if held.has_shape):
         standard = Standardiser(held.sample, features)

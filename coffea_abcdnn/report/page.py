@@ -80,12 +80,14 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
                 "The band is the uncertainty of the shape, before any widening."
             )
             yield "validation", f"closure_{number}", caption, plots.closure(result, held.closure.region)
-    if len(result.binnings) > 1:
+    if len(result.features) > 1:
         caption = "Correlation coefficients, with each feature's tails clipped at 2.5 standard widths."
         yield "validation", "correlations", caption, plots.correlations(result)
     if result.control_regions:
         if result.control_regions[0].signals:
-            caption = "Each signal as a share of each control region's data. The prediction absorbs what is there."
+            caption = (
+                "Each signal as a share of the data, where it peaks. The fit takes off what the prediction absorbs."
+            )
             yield "controls", "contamination", caption, plots.contamination(result)
         for feature in result.binnings:
             caption = f"{feature} by region. In control regions the model and its source are scaled to the data."

@@ -13,7 +13,7 @@ from coffea_abcdnn.storage.files import (
     write_json,
 )
 from coffea_abcdnn.storage.objects import dumps, load, loads, save
-from coffea_abcdnn.storage.tables import read_parquet, write_parquet, write_root
+from coffea_abcdnn.storage.tables import write_parquet, write_root
 
 __all__ = [
     "FORMAT_VERSION",
@@ -27,7 +27,6 @@ __all__ = [
     "loads",
     "read_bytes",
     "read_json",
-    "read_parquet",
     "save",
     "write_bytes",
     "write_json",

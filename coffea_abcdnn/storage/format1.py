@@ -39,9 +39,9 @@ _TAGS = {
 def _nuisance(name: str) -> Nuisance:
     """Format 1 knew a parameter by its name alone."""
     if numbered := re.fullmatch(r"(stat|extrapolation)_\d+", name):
-        return Nuisance(name, numbered[1], "channel")
+        return Nuisance(name, numbered[1], "channel" if numbered[1] == "stat" else "region")
     if own := re.fullmatch(r"(?:yield_)?(stat|extrapolation|nonclosure|mixing_bias)\d*", name):
-        return Nuisance(name, own[1], "run")
+        return Nuisance(name, own[1], "run" if own[1] == "stat" else "method")
     return Nuisance.systematic(name)
 
 

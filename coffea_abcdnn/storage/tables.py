@@ -1,16 +1,14 @@
 """Event tables as Parquet and ROOT files that NanoEvents opens."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Columns
-from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.storage.files import Location, atomic, filesystem
+from coffea_abcdnn.storage.files import Location, atomic
 
-__all__ = ["Table", "read_parquet", "write_parquet", "write_root"]
+__all__ = ["Table", "write_parquet", "write_root"]
 
 Table = Mapping[str, Any]
 """Numpy or awkward columns by name. A column of records `Jet` is written as `nJet`, `Jet_pt`, ..."""
@@ -43,19 +41,6 @@ def write_root(location: Location, tables: Table | Iterable[Table], tree: str = 
                 written = file.mktree(tree, types)
             if len(next(iter(block.values()))):
                 written.extend(block)
-
-
-def read_parquet(location: Location, columns: Sequence[str] | None = None) -> Columns:
-    """The flat columns of a file, or of a folder of files."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    system, path = filesystem(location)
-    try:
-        table = pq.read_table(path, columns=columns, filesystem=system)
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {location}: {error}") from error
-    return {name: table[name].to_numpy() for name in table.column_names}
 
 
 def _blocks(tables: Table | Iterable[Table]) -> Iterator[dict[str, Any]]:

@@ -1,18 +1,20 @@
 """An estimate with its validation, and the samples that stand beside it in the signal regions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from coffea_abcdnn.core.columns import Columns, weights
+from coffea_abcdnn.core.columns import Columns, length, weights
 from coffea_abcdnn.core.errors import InputError, suggest
-from coffea_abcdnn.core.nuisance import Rate, normalisation
+from coffea_abcdnn.core.nuisance import Nuisance, Rate, normalisation
 from coffea_abcdnn.core.prediction import Estimate, Prediction, Yield
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.core.samples import Background
+from coffea_abcdnn.core.samples import Background, Samples
 from coffea_abcdnn.core.template import Binning, Template
+from coffea_abcdnn.core.variations import Variations
+from coffea_abcdnn.methods.eras import Eras
 from coffea_abcdnn.validation.comparison import HeldOut
 from coffea_abcdnn.validation.control import ControlRegion
 from coffea_abcdnn.validation.nonclosure import widened
@@ -30,24 +32,39 @@ def region_title(name: str) -> str:
 
 @dataclass(frozen=True)
 class SignalRegion:
-    """Everything in a signal region but the prediction. `observed` is None while blind.
+    """Everything in a signal region but the prediction.
 
-    `reference` is extended ABCD's prediction of each feature, where that is not the method itself.
+    Attributes:
+        backgrounds: The simulated backgrounds, by name.
+        signals: Each signal hypothesis' events.
+        observed: The data, or None while blind.
+        reference: Extended ABCD's prediction of each feature, where that is not the method itself.
+        variations: The systematic variations of each background and signal.
+        control_rates: For each signal, the nuisance parameters' factors on its contamination of the control regions.
     """
 
     backgrounds: Mapping[str, Background]
     signals: Mapping[str, Columns]
     observed: Columns | None
     reference: Mapping[str, Template]
+    variations: Mapping[str, Variations] = field(default_factory=dict)
+    control_rates: Mapping[str, Mapping[Nuisance, Rate]] = field(default_factory=dict)
+
+    def selected(self, select: Callable[[Columns], Columns]) -> "SignalRegion":
+        """With `select` applied to every table."""
+        samples = Samples({}, None, self.backgrounds, self.signals, variations=self.variations)
+        samples = samples.selected(lambda table: table and select(table))
+        observed = None if self.observed is None else select(self.observed)
+        return SignalRegion(samples.backgrounds, samples.signals, observed, {}, samples.variations, self.control_rates)
 
     def background_templates(self, binning: Binning) -> dict[str, Template]:
-        return {
-            name: replace(
-                binning.fill(each.events),
-                rates={normalisation(name): Rate.symmetric(each.uncertainty)} if each.uncertainty else {},
-            )
-            for name, each in self.backgrounds.items()
-        }
+        """Each background's histogram, with its variations."""
+        templates = {}
+        for name, each in self.backgrounds.items():
+            template = self.variations.get(name, Variations()).template(each.events, binning)
+            own = {normalisation(name): Rate.symmetric(each.uncertainty)} if each.uncertainty else {}
+            templates[name] = replace(template, rates={**own, **template.rates})
+        return templates
 
     def signal_templates(self, binning: Binning) -> dict[str, Template]:
         return {name: binning.fill(events) for name, events in self.signals.items()}
@@ -89,6 +106,12 @@ class Assessment:
     label: Label = field(default_factory=Label)
     chosen_signals: tuple[str, ...] | None = None
     stored_findings: Findings | None = None
+    eras: Eras | None = None
+
+    @property
+    def features(self) -> list[str]:
+        """The predicted columns among the `binnings`. The others are derived from them."""
+        return [name for name, binning in self.binnings.items() if isinstance(binning.observable, str)]
 
     @cached_property
     def held_out(self) -> tuple[HeldOut, ...]:
@@ -104,7 +127,8 @@ class Assessment:
             for region, prediction in self._widened.items()
         }
         totals = {region: prediction.total for region, prediction in self._widened.items()}
-        return Findings(validate(self.held_out, list(self.binnings)), totals, templates)
+        derived = {name: each.observable for name, each in self.binnings.items() if name not in self.features}
+        return Findings(validate(self.held_out, self.features, derived), totals, templates)
 
     @cached_property
     def _widened(self) -> dict[str, Prediction]:
@@ -166,21 +190,25 @@ class Assessment:
     def remarks(self) -> list[str]:
         """What a reader of the yields must also know."""
         remarks = list(getattr(self.estimate.diagnostics, "remarks", list)())
+        remarks += [f"The signal region's events pass {cut}." for cut in self.record.get("selections", ())]
+        remarks += self.record.get("notes", ())
         shares = [
             (share, name, each.label) for each in self.control_regions for name, share in each.contamination.items()
         ]
         if shares:
             share, name, label = max(shares)
-            remarks.append(f"The largest signal contamination is {share:.2%}, by {name} in {label}.")
-        binning = self.binnings[self.observable]
+            remarks.append(f"Where a signal peaks, its contamination reaches {share:.2%}: {name} in {label}.")
+        binning, beyond = self.binnings[self.observable], []
         for name, events in (each for region in self.signal_regions.values() for each in region.signals.items()):
-            values, weight = binning.values(events), abs(weights(events))
-            beyond = weight[(values < binning.edges[0]) | (values > binning.edges[-1])].sum()
-            if beyond > _MOST_BEYOND * weight.sum():
-                remarks.append(
-                    f"{beyond / weight.sum():.0%} of the signal {name} lies beyond the bins of {self.observable}, "
-                    "and is fitted in the outer ones. Give `bins` that reach it if the prediction has events there."
-                )
+            if length(events):
+                values, weight = binning.values(events), abs(weights(events))
+                share = weight[(values < binning.edges[0]) | (values > binning.edges[-1])].sum() / (weight.sum() or 1)
+                beyond += [f"{share:.0%} of the signal {name}"] * bool(share > _MOST_BEYOND)
+        if beyond:
+            remarks.append(
+                f"{', '.join(beyond)} lies beyond the bins of {self.observable}, and is fitted in the outer ones. "
+                "Give `bins` that reach it if the prediction has events there."
+            )
         return remarks
 
     def region_name(self, region: str | None) -> str:

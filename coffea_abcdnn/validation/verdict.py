@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from coffea_abcdnn.core.template import Observable
 from coffea_abcdnn.validation.comparison import HeldOut
 from coffea_abcdnn.validation.joint import Standardiser, classifier_test, correlation_test
 
@@ -93,20 +94,25 @@ def p_text(p_value: float) -> str:
     return "< 1e-9" if p_value < 1e-9 else "> 0.99" if p_value > 0.99 else f"{p_value:.2g}"
 
 
-def validate(held_out: Sequence[HeldOut], features: Sequence[str]) -> Validation:
-    return Validation(tuple(check for held in held_out for check in _checks(held, features)))
+def validate(
+    held_out: Sequence[HeldOut], features: Sequence[str], derived: Mapping[str, Observable] | None = None
+) -> Validation:
+    """Test each held-out region's yield, the `features` alone and together, and each `derived` observable."""
+    return Validation(tuple(check for held in held_out for check in _checks(held, features, derived or {})))
 
 
-def _checks(held: HeldOut, features: Sequence[str]) -> Iterator[Check]:
+def _checks(held: HeldOut, features: Sequence[str], derived: Mapping[str, Observable]) -> Iterator[Check]:
     region = held.closure.region
     if held.has_yield:
         yield Check(region, "yield", (), held.excess, held.test_yield().p_value)
     if not held.has_shape:
         return
-    for name in features:
-        comparison = held.compare_quantiles(name)
+    for name, observable in ({name: name for name in features} | dict(derived)).items():
+        comparison = held.compare_quantiles(observable)
         size = math.sqrt(np.sum(comparison.residual**2 / comparison.pooled) / comparison.pooled.sum())
         yield Check(region, "shape", (name,), size, comparison.test().p_value)
+    if not features:
+        return
     standard = Standardiser(held.sample, features)
     change = standard.correlations(held.closure.observed) - standard.correlations(held.sample)
     for (i, first), (j, second) in itertools.combinations(enumerate(features), 2):

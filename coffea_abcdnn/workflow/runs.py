@@ -4,124 +4,152 @@ import platform
 import re
 import shutil
 from collections.abc import Iterable, Mapping
-from importlib import import_module
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
-from coffea_abcdnn.config import Config, ConfigLike
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.extraction.grid import extract_grid
+from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.pool import open_pool
+from coffea_abcdnn.extraction.processes import signal_descriptions
+from coffea_abcdnn.extraction.steps import StepFinished
+from coffea_abcdnn.methods import Outcome
 from coffea_abcdnn.storage import Location, write_json
 from coffea_abcdnn.storage.publishing import OutputFolder, open_output
-from coffea_abcdnn.workflow.extraction import extract_samples
-from coffea_abcdnn.workflow.friends import write_friends
-from coffea_abcdnn.workflow.job import Job, Outcome, StepFinished
+from coffea_abcdnn.workflow.config import Config, ConfigLike
 
 if TYPE_CHECKING:
     from coffea_abcdnn.methods.abcdnn.model import Model
-    from coffea_abcdnn.result import Result
 
 __all__ = ["apply_model", "combine_runs", "extract", "run"]
 
 _LIBRARIES = ("coffea_abcdnn", "coffea", "awkward", "uproot", "numpy", "scipy", "numba", "torch", "hist", "pyhf")
+_OPENED = "unblinded_part"
 
 
-@overload
-def run(config: ConfigLike, output: Location, *, client: Any = ..., fresh: bool = ...) -> "Result": ...
-@overload
-def run(
-    config: ConfigLike, output: Location, *, client: Any = ..., step: str | None, fresh: bool = ...
-) -> "Result | None": ...
 def run(
     config: ConfigLike, output: Location, *, client: Any = None, step: str | None = None, fresh: bool = False
-) -> "Result | None":
-    """Run a config, from a YAML file or a dict, and write its results into the folder `output`.
+) -> Any:
+    """Run a config, and write its results.
 
-    Steps that an earlier run into that folder finished are reused, unless `fresh`. `client` is a
-    `distributed.Client` to work on. With `step`, it stops after that one and returns None.
+    An unfinished run into the same folder is resumed. After a finished one the files are read again, and an estimate
+    is reused only if the events and the settings are the same.
+
+    Args:
+        config: A YAML file, or a mapping of the same keys.
+        output: A local folder: a new or empty one, or an earlier run's.
+        client: A `distributed.Client` to work on, in place of the config's executor.
+        step: The step to stop after, such as "extract".
+        fresh: Whether to reuse nothing.
+
+    Returns:
+        A `Result`; a `Search` if the config has categories; or None if it stopped after a `step`.
     """
     config = Config.load(config)
-    method = import_module(f"{__package__}.{'mixing' if config.method.name == 'mixing' else 'grid'}")
-    if step not in (None, *(steps := (*method.STEPS, "report"))):
+    if step not in (None, *(steps := (*config.method.steps, "report"))):
         raise InputError(f"There is no step {step!r}. {suggest(str(step), steps)}")
-    with open_output(output, "run") as folder:
-        with open_pool(config.execution, client) as pool:
-            job = Job(config, pool, folder.work, None if step == "report" else step, fresh=fresh)
-            try:
-                outcome = method.run(job)
-            except StepFinished:
-                return None
-        if step not in (None, "report"):
-            raise InputError(f"This config has no step {step!r}.")
-        return _report(job, outcome, folder)
+    config.method.check_used(config)
+    last = None if step == "report" else step
+    try:
+        with (
+            open_output(output, "run") as folder,
+            open_pool(config.execution, client) as pool,
+            Job(config, pool, folder.work, last, fresh=fresh) as job,
+        ):
+            outcome = config.method.run(job)
+            if last:
+                raise InputError(f"This config has no step {step!r}.")
+            return _report(config, job, outcome, folder)
+    except StepFinished:
+        return None
 
 
 def extract(config: ConfigLike, *, client: Any = None) -> Samples:
-    """Read the config's samples into tables. `data` holds the control regions alone."""
+    """Read a config's samples into tables.
+
+    Args:
+        config: A YAML file, or a mapping of the same keys. It needs `regions`.
+        client: A `distributed.Client` to work on, in place of the config's executor.
+
+    Returns:
+        The tables. `data` holds the control regions alone. With `eras` or `categories`, the columns `era_index` and
+        `category_index` number them in the config's order.
+    """
     config = Config.load(config)
-    with open_pool(config.execution, client) as pool:
-        return extract_samples(Job(config, pool)).samples
+    with open_pool(config.execution, client) as pool, Job(config, pool) as job:
+        return extract_grid(job).samples
 
 
 def apply_model(
     config: ConfigLike, model: "Model", output: Location, *, client: Any = None
 ) -> dict[str, dict[str, str]]:
-    """Write a trained model's friend files for the config's simulation and its shifted copies.
+    """Write a trained model's friend files for a config's simulation and its shifted copies.
 
-    Returns each input file's friend, by sample, as friends.json in `output` lists them.
+    Args:
+        config: A YAML file, or a mapping of the same keys.
+        model: The model to apply.
+        output: A local folder: a new or empty one, or that of an earlier call.
+        client: A `distributed.Client` to work on, in place of the config's executor.
+
+    Returns:
+        Each input file's friend, by sample, as friends.json in `output` lists them.
     """
+    from coffea_abcdnn.methods.abcdnn.friends import write_friends
+
     config = Config.load(config)
-    with open_output(output, "friends") as folder, open_pool(config.execution, client) as pool:
-        job = Job(config, pool, folder.work)
+    with (
+        open_output(output, "friends") as folder,
+        open_pool(config.execution, client) as pool,
+        Job(config, pool, folder.work) as job,
+    ):
         listed, files = write_friends(job, model)
         if not listed:
             raise InputError("No sample has `role: simulation`, so there is nothing to apply the model to.")
         with folder.publishing() as staging:
             _stage(files, staging)
             write_json(staging / "friends.json", {"friends": _without_secrets(listed)}, "friends")
-        job.prune()
     return listed
 
 
 def combine_runs(runs: Iterable[Location], output: Location) -> None:
-    """Write one datacard and workspace, with a channel for each run's signal regions."""
-    from coffea_abcdnn.result import Result, combine
+    """Write one fit and its report for the folders of several `runs`, as `combine` does."""
+    from coffea_abcdnn.report.overview import write_overview
+    from coffea_abcdnn.search import load_run, stage_combination
 
-    results = [Result.load(Path(folder)) for folder in runs]
-    with open_output(output, "combination") as folder, folder.publishing():
-        pass
-    combine(results, output)
+    results = [load_run(Path(folder)) for folder in runs]
+    with open_output(output, "combination") as folder, folder.publishing() as staging:
+        stage_combination(results, staging)
+        write_overview(staging, "Combination")
 
 
-def _report(job: Job, outcome: Outcome, output: OutputFolder) -> "Result":
-    from coffea_abcdnn.result import Result
+def _report(config: Config, job: Job, outcome: Outcome, output: OutputFolder) -> Any:
+    from coffea_abcdnn.search import Search
+    from coffea_abcdnn.workflow.results import assemble
 
-    config = job.config
     record = {
         "method": config.method.name,
         "config": config.record(),
         "inputs": _inputs(job),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
-        "cutflow": outcome.cutflow,
+        "signals": signal_descriptions(job.datasets),
         **outcome.record,
     }
-    result = Result.build(
-        outcome.estimate,
-        outcome.samples,
-        outcome.regions,
-        outcome.binnings,
-        observed=outcome.observed,
-        observable=config.observable,
-        name=config.name,
-        record=_without_secrets(record),
-    )
+    categories = {
+        name: replace(each, record=_without_secrets(each.record)) for name, each in outcome.categories.items()
+    }
+    result, opened = assemble(job, replace(outcome, categories=categories), _without_secrets(record))
     with output.publishing() as staging:
         result.stage(staging)
+        if opened is not None:
+            opened.stage(staging / _OPENED)
         _stage(outcome.files, staging)
-    job.prune()
-    job.finished("report")
+        for name, each in categories.items():
+            _stage(each.files, staging / Search.folder_of(name) if name else staging)
+    job.steps.mark_redone()
+    job.steps.finish("report")
     return result
 
 
@@ -146,5 +174,5 @@ def _stage(files: Mapping[str, bytes | Path], staging: Path) -> None:
 def _inputs(job: Job) -> dict[str, list[str]]:
     inputs: dict[str, list[str]] = {}
     for dataset in job.datasets:
-        inputs.setdefault(dataset.sample, []).extend(url for url in dataset.trees if url not in dataset.skipped)
+        inputs.setdefault(dataset.sample, []).extend(dict.fromkeys(file.url for file in dataset.read_files))
     return inputs

@@ -5,30 +5,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from coffea_abcdnn.config.mixing import Mixing
+from coffea_abcdnn import storage
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.processor import UserProcessor
 from coffea_abcdnn.extraction.shipping import user_errors
 from coffea_abcdnn.hemispheres.matching import VARIABLES, Matching
 from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn.methods.binning import binnings
 from coffea_abcdnn.methods.mixing.analysis import SCORE, Analysis
 from coffea_abcdnn.methods.mixing.classifier import Training
 from coffea_abcdnn.methods.mixing.estimate import MixingSamples, estimate_mixing
-from coffea_abcdnn.workflow.binning import binnings
-from coffea_abcdnn.workflow.job import Job, Outcome
-from coffea_abcdnn.workflow.mixing_split import split_samples
+from coffea_abcdnn.methods.mixing.settings import MixingSettings
+from coffea_abcdnn.methods.mixing.splitting import split_samples
+from coffea_abcdnn.methods.protocol import CategoryOutcome, Outcome
 
-__all__ = ["STEPS", "run"]
-
-STEPS = ("extract", "train", "mix", "inject", "replicas")
+__all__ = ["run"]
 
 
-def run(job: Job) -> Outcome:
-    config, method = job.config, job.config.method
-    assert isinstance(method, Mixing)
+def run(job: Job, method: MixingSettings) -> Outcome:
+    config = job.config
     roles = {dataset.sample: dataset.role for dataset in job.datasets}
-    if "simulation" in roles.values():
-        raise InputError("Mixing uses no sample with `role: simulation`. To mix a simulation, give it `role: data`.")
     training, matching = _training(job, method, roles), _matching(job.processor, method)
     names = dict.fromkeys([*config.features, *method.signal_region, *(training.inputs if training else ())])
     if training:
@@ -48,6 +45,13 @@ def run(job: Job) -> Outcome:
     def joined(role: str) -> Sharded:
         return Sharded(tuple(part for sample in of(role).values() for part in sample.parts))
 
+    def step(name: str, own: object, compute: Callable[[], Any]) -> Any:
+        done.append(own)
+        value = job.checkpoint((name, settings, done), compute)
+        job.steps.finish(name)
+        return value
+
+    done: list[object] = []
     backgrounds = {name: (sample, config.samples[name].uncertainty) for name, sample in of("background").items()}
     outcome = estimate_mixing(
         MixingSamples(joined("data"), joined("recipients") or None, of("validation"), of("signal"), backgrounds),
@@ -60,15 +64,15 @@ def run(job: Job) -> Outcome:
         unblind=config.unblind,
         target=folder and f"{folder}/application_{{}}.{method.write}",
         map=job.pool.map,
-        step=lambda name, own, compute: job.step(name, (settings, own), compute),
+        step=step,
     )
-    # What the workers wrote to a storage stays there.
-    files = {} if job.storage else {f"mixed/{Path(file).name}": Path(file) for file in outcome.files}
-    record = {"mixed_files": list(files) or outcome.files} if method.write else {}
-    return Outcome(outcome.estimate, outcome.samples, None, outcome.binnings, outcome.observed, cutflow, record, files)
+    files = {f"mixed/{Path(file).name}": storage.read_bytes(file) for file in outcome.files}
+    record = {"mixed_files": list(files)} if method.write else {}
+    categories = {"": CategoryOutcome(outcome.estimate, outcome.samples, outcome.binnings, outcome.observed)}
+    return Outcome(categories, None, {"cutflow": cutflow, **record}, files, tuple(method.signal_region))
 
 
-def _training(job: Job, method: Mixing, roles: dict[str, Any]) -> Training | None:
+def _training(job: Job, method: MixingSettings, roles: dict[str, Any]) -> Training | None:
     if method.classifier is None:
         return None
     signals = [name for name, role in roles.items() if role == "signal"]
@@ -82,7 +86,7 @@ def _training(job: Job, method: Mixing, roles: dict[str, Any]) -> Training | Non
     return Training(tuple(method.classifier.inputs), signal, own)
 
 
-def _matching(processor: UserProcessor, method: Mixing) -> Matching:
+def _matching(processor: UserProcessor, method: MixingSettings) -> Matching:
     def variable(name: str) -> str | Callable[..., Any]:
         return _Method(processor, name) if name not in VARIABLES and hasattr(processor.instance, name) else name
 

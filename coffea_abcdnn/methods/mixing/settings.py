@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from coffea_abcdnn.config.base import Listed, Name, Number, Section
 
-__all__ = ["Classifier", "Mixing"]
+__all__ = ["Classifier", "MixingSettings"]
 
 MAX_REPLICAS = 10_000
 MAX_INPUTS = 256
@@ -19,8 +19,7 @@ class Classifier(Section):
     signal: Name | None = None
 
 
-class Mixing(Section):
-    name: Literal["mixing"] = "mixing"
+class MixingSettings(Section):
     signal_region: dict[Name, tuple[Number | None, Number | None]] = {}
     matching: Literal["momentum", "published"] = "momentum"
     variables: Listed[Name] | None = None

@@ -8,18 +8,18 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, concatenate, take
+from coffea_abcdnn.core.columns import IDENTITY, SELECTED, WEIGHT, Array, Columns, concatenate, take
 from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.extraction.chunks import Chunk
-from coffea_abcdnn.extraction.processor import SELECTED, UserProcessor, flat
-from coffea_abcdnn.extraction.selection import event_weights, generator_weights, identity
+from coffea_abcdnn.extraction.chunks import Chunk, identity
+from coffea_abcdnn.extraction.job import Job
+from coffea_abcdnn.extraction.processor import UserProcessor, flat, returned_weights
 from coffea_abcdnn.extraction.shipping import user_errors
+from coffea_abcdnn.extraction.tables import cutflow_entry, repeated_rows
+from coffea_abcdnn.extraction.weights import WeightSums, event_weights, normalisation
 from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Part, Sharded
-from coffea_abcdnn.workflow.extraction import cutflow_entry, normalisation, repeated_rows
-from coffea_abcdnn.workflow.job import Job
 
 __all__ = ["split_samples"]
 
@@ -34,7 +34,7 @@ class _Split:
 
     part: Part
     rejected: int
-    weight_sum: float
+    sums: WeightSums | None
     ids: Columns | None
 
 
@@ -49,7 +49,7 @@ class _Splitter:
             returned = self.processor.instance.jets(events, chunk.metadata["role"])
         if not isinstance(returned, Mapping) or not {"Jet", "tagged"} <= set(returned):
             raise InputError(f"The processor needs a method {_FORM}.")
-        fields, generated = dict(returned), generator_weights(events, chunk)
+        fields = {name: each for name, each in returned.items() if name != WEIGHT and not hasattr(each, "variations")}
         if wrong := [
             name for name, values in fields.items() if not hasattr(values, "ndim") or len(values) != len(events)
         ]:
@@ -57,13 +57,13 @@ class _Splitter:
         chosen = np.ma.filled(flat(fields.pop(SELECTED), SELECTED), 0) if SELECTED in fields else np.ones(len(events))
         rows = np.flatnonzero(chosen)
         fields, ids = {name: values[rows] for name, values in fields.items()}, take(identity(events), rows)
-        weight = np.ma.filled(flat(fields.pop(WEIGHT), WEIGHT).astype(float), np.nan) if WEIGHT in fields else None
+        weights, sums = event_weights(take(returned_weights(returned, chunk.weight_columns), rows), rows, events, chunk)
         try:
             split = Hemispheres.from_jets(
                 fields.pop("Jet"),
                 fields.pop("tagged"),
                 ids=ids,
-                weight=event_weights(weight, generated[rows], chunk),
+                weight=weights[WEIGHT],
                 carry=fields,
                 matching=self.matching.name,
                 variables=self.matching.variables,
@@ -72,7 +72,7 @@ class _Splitter:
             raise InputError(f"In {chunk.file.url}: {error}") from error
         part = Part.keep(split, self.folder and f"{self.folder}/{digest(chunk)}")
         checked = None if chunk.metadata["isMC"] else {**ids, _CONTENT: split.keys.owners[:, 1].copy()}
-        return _Split(part, len(events) - len(rows), float(generated[np.isfinite(generated)].sum()), checked)
+        return _Split(part, len(events) - len(rows), sums, checked)
 
 
 def split_samples(job: Job, matching: Matching) -> tuple[dict[str, Sharded], dict[str, Any]]:
@@ -102,7 +102,7 @@ def split_samples(job: Job, matching: Matching) -> tuple[dict[str, Sharded], dic
     account: dict[str, Any] = {}
     for dataset in job.datasets:
         splits = found[dataset.sample, dataset.name]
-        scale = normalisation(job, dataset, [(url, split.weight_sum) for url, split in splits])
+        scale = normalisation(dataset, [(url, split.sums) for url, split in splits], job.datasets, job.config)
         parts = [replace(_without(split.part, repeats.get(id(split))), scale=scale) for _, split in splits]
         earlier = samples[dataset.sample].parts if dataset.sample in samples else ()
         samples[dataset.sample] = Sharded(earlier + tuple(part for part in parts if part.size))
@@ -112,7 +112,7 @@ def split_samples(job: Job, matching: Matching) -> tuple[dict[str, Sharded], dic
         account |= cutflow_entry(dataset, {"read": counts.total(), **counts, **blind}, scale)
     if empty := [name for name, sample in samples.items() if not len(sample)]:
         raise InputError(f"The processor's `jets` selects no event of {empty[0]!r}.")
-    job.finished("extract", reused=not job.has_read)
+    job.steps.finish("extract")
     return samples, {"samples": account}
 
 

@@ -1,0 +1,131 @@
+"""`method: abcdnn` in a run. Importing this loads neither torch nor coffea."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from coffea_abcdnn import storage
+from coffea_abcdnn.config.analysis import AnalysisSettings
+from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.core.progress import progress
+from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.methods.abcd.stencil import check_layout
+from coffea_abcdnn.methods.abcdnn.settings import Normalisation, Source, Transform
+from coffea_abcdnn.methods.grid import GridMethod
+from coffea_abcdnn.methods.protocol import CategoryOutcome, Outcome
+
+if TYPE_CHECKING:
+    from coffea_abcdnn.extraction.job import Job
+    from coffea_abcdnn.methods.abcdnn.model import Model
+
+__all__ = ["Abcdnn"]
+
+MAX_MEMBERS = 1000
+MODEL_FILE = "model.safetensors"
+
+
+class Abcdnn(GridMethod):
+    """A flow for the shape, and extended ABCD for the yield. `estimate_abcdnn` describes the settings."""
+
+    name: Literal["abcdnn"] = "abcdnn"
+    members: Annotated[int, Field(ge=1, le=MAX_MEMBERS)] | None = None
+    transform: Transform = "both"
+    source: Source = "data"
+    normalisation: Normalisation = "abcd"
+    device: str | None = None
+
+    steps: ClassVar = ("extract", "estimate", "friends")
+
+    def check_inputs(self, settings: AnalysisSettings) -> None:
+        super().check_inputs(settings)
+        if self.uses_simulation and "simulation" not in settings.roles.values():
+            raise InputError("This `source` and `normalisation` need a sample with `role: simulation`.")
+        if self.uses_simulation and self.source != "simulation" and any(s.shift for s in settings.samples.values()):
+            raise InputError("Samples with a `shift` need `source: simulation`; this prediction would ignore them.")
+
+    def check_used(self, settings: AnalysisSettings) -> None:
+        if not self.uses_simulation:
+            super().check_used(settings)
+        elif self.source != "simulation" and settings.friends == "beside":
+            raise InputError("`friends` are written only with `source: simulation`.")
+        check_layout(settings.grid)
+
+    def run(self, job: "Job") -> Outcome:
+        if job.steps.last != "extract":
+            from coffea_abcdnn.methods.abcdnn.estimate import check_size  # Imports torch.
+
+            check_size(job.config.grid, list(job.config.features))
+        outcome = super().run(job)
+        if self._writes_friends(job):
+            job.steps.finish("friends")
+        return outcome
+
+    def predict(self, job: "Job", samples: Samples, regions: Regions) -> Estimate:
+        return self._trained(job, samples, regions)[0]
+
+    def finish(self, job: "Job", samples: Samples, outcome: CategoryOutcome, category: str) -> CategoryOutcome:
+        model = self._trained(job, samples, job.config.grid)[1]
+        outcome = replace(outcome, estimate=_with_extended_abcd(outcome, job.config.grid))
+        outcome = replace(outcome, files={MODEL_FILE: storage.dumps(model, "model")})
+        if not self._writes_friends(job):
+            return outcome
+        from coffea_abcdnn.methods.abcdnn.friends import write_friends
+
+        listed, files = write_friends(job, model, category)
+        return replace(outcome, record={"friends": listed}, files={**outcome.files, **files})
+
+    @property
+    def uses_simulation(self) -> bool:
+        return (self.source, self.normalisation) != ("data", "abcd")
+
+    def _writes_friends(self, job: "Job") -> bool:
+        return self.source == "simulation" and job.config.friends != "none"
+
+    def _trained(self, job: "Job", samples: Samples, regions: Regions) -> tuple[Estimate, "Model"]:
+        config = job.config
+        bounds = {name: feature.bounds for name, feature in config.features.items()}
+        # A closure test on the simulation has nothing else to lean on.
+        modes = {} if samples.simulation is None else {"source": self.source, "normalisation": self.normalisation}
+
+        def train() -> tuple[Estimate, "Model"]:
+            from coffea_abcdnn.flow.schedule import choose_device
+            from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
+
+            # One GPU takes a whole ensemble as a batch, sooner than workers would share it.
+            distributed = job.pool.workers > 1 and self.members != 1 and choose_device(self.device).type == "cpu"
+            with progress("Training") as advance:
+                return estimate_abcdnn(
+                    samples,
+                    regions,
+                    list(config.features),
+                    members=self.members,
+                    transform=self.transform,
+                    bounds=bounds,
+                    seed=config.seed,
+                    device=self.device,
+                    progress=advance,
+                    map_members=job.pool.map if distributed else None,
+                    **modes,  # type: ignore[arg-type]
+                )
+
+        return job.steps.keep((self, samples, regions, bounds, config.seed), train)
+
+
+def _with_extended_abcd(outcome: CategoryOutcome, regions: Regions) -> Estimate:
+    """With the bin-by-bin prediction to draw beside the flow's, where these samples allow one."""
+    from coffea_abcdnn.methods.abcd.estimate import predict_by_bin
+    from coffea_abcdnn.methods.abcd.target import Target
+
+    bins = outcome.binnings
+    try:
+        predictions = predict_by_bin(Target.of(outcome.samples, regions, bins), regions, bins)
+        reference = {
+            region: {name: prediction.template(binning) for name, binning in bins.items()}
+            for region, prediction in predictions.items()
+        }
+    except InputError:
+        return outcome.estimate
+    return replace(outcome.estimate, reference=reference)
