@@ -23,7 +23,7 @@ from coffea_abcdnn.core.samples import Background
 from coffea_abcdnn.fit import measure
 from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
-from coffea_abcdnn.result import combine
+from coffea_abcdnn.search import combine
 
 MARKUP = '<b id="injected">[/red] {{ 7*7 }} $x^$'
 GRID = Regions.grid({"nj": [0, 1, 2], "nb": [0, 1]})

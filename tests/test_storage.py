@@ -84,7 +84,8 @@ def test_loading_builds_only_the_schemas_records():
 @pytest.mark.parametrize("record", schema.records().values(), ids=schema.records())
 def test_the_schema_has_every_field_of_its_classes(record):
     cls = pkgutil.resolve_name(record.home)
-    assert sorted(record.attributes.values()) == sorted(field.name for field in dataclasses.fields(cls))
+    code = {"function"} if record.tag == "derived" else set()
+    assert sorted(record.attributes.values()) == sorted({field.name for field in dataclasses.fields(cls)} - code)
     assert schema.record_of(cls) is record
 
 

@@ -88,7 +88,7 @@ def test_only_an_unfinished_run_reuses_chunks_and_an_estimate_follows_its_events
     assert not (output / ".abcdnn/checkpoints").exists()
 
     assert redone(config, output) == ["extract", "report"]
-    assert redone(config := config | {"fit": {"observable": "y"}}, output) == ["extract", "report"]
+    assert redone(config | {"fit": {"observable": "y"}}, output) == ["extract", "report"]
     config |= {"features": {"x": {"bins": 5}, "y": {}}}
     assert "estimate" in redone(config, output)
     cut.write_text("-8")  # The same events pass, so the estimate holds.

@@ -17,7 +17,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from coffea_abcdnn.core.binning import thinned
-from coffea_abcdnn.core.columns import ERA, Columns, Floats, concatenate, effective_size, length, scaled, take, weights
+from coffea_abcdnn.core.columns import (
+    ERA,
+    Array,
+    Columns,
+    Floats,
+    concatenate,
+    effective_size,
+    length,
+    scaled,
+    take,
+    weights,
+)
 from coffea_abcdnn.core.nuisance import STATISTICS, Nuisance, Rate
 from coffea_abcdnn.core.restriction import from_varied
 from coffea_abcdnn.core.samples import Samples, signal_key
@@ -123,10 +134,10 @@ class Eras:
         pairs = [np.cos(angles[a]) * np.cos(angles[b]) for a, b in itertools.combinations(self.controls, 2)]
         return np.stack([np.ones(length(table)), *waves, *pairs], axis=1)
 
-    def _groups(self) -> Floats:
+    def _groups(self) -> Array:
         """The prior that each basis function but the constant belongs to."""
         pairs = len(self.controls) * (len(self.controls) - 1) // 2
-        return np.r_[np.repeat(np.arange(len(self.knots)), len(_ORDERS)), len(self.knots) + np.arange(pairs)]
+        return np.repeat(np.arange(len(self.knots) + pairs), [len(_ORDERS)] * len(self.knots) + [1] * pairs)
 
     def _emphasis(self, samples: Samples, data: Columns) -> dict[str, Floats]:
         def sizes(table: Columns, weight: Floats | None = None) -> Floats:
@@ -209,14 +220,14 @@ def _normalised(log_odds: Floats) -> Floats:
     return np.asarray(chances / chances.sum(axis=1, keepdims=True))
 
 
-def _regress(basis: Floats, members: Floats, weight: Floats, groups: Floats) -> tuple[Floats, Floats]:
+def _regress(basis: Floats, members: Floats, weight: Floats, groups: Array) -> tuple[Floats, Floats]:
     """Each era against the others by Newton's method, with MacKay's update of the priors' precisions α.
 
     For a group of coefficients, α ← γ / Σβ², where γ = Σ (1 − α Cov(β, β)) counts those that the data determine.
     """
     eras, size = members.shape[1], basis.shape[1]
     overall = (weight @ members / weight.sum()).clip(1e-6, 1 - 1e-6)
-    coefficients, groups = np.zeros((eras, size)), groups.astype(int)
+    coefficients = np.zeros((eras, size))
     coefficients[:, 0] = np.log(overall / (1 - overall))
     least, first, greatest = _WIDTHS
     precision = np.r_[1e-6, np.full(size - 1, first**-2)]
