@@ -165,6 +165,8 @@ def test_the_p_value_of_sparse_data_comes_from_toys():
     assert goodness.deviance == pytest.approx(2 * (2 - 8 + 8 * np.log(10)), rel=1e-3)
     assert goodness.toys
     assert goodness.p_value < 0.02
+    far = Likelihood(counting([0.1] * 20, [1.0] * 20, [1] * 20))
+    assert goodness_of_fit(far, far.fit(far.observed, {far.poi: 0.0}), with_signal=False).text == "≤ 0.005"
 
 
 def test_a_blind_review_has_no_goodness_of_fit_and_ranks_the_signal_s_own_uncertainties(tmp_path):

@@ -15,6 +15,7 @@ from coffea_abcdnn.fit.expectation import Expectation
 from coffea_abcdnn.fit.hypotheses import hypothesis
 from coffea_abcdnn.fit.inference import Measurement, infer
 from coffea_abcdnn.fit.likelihood import Data, Fit, Likelihood
+from coffea_abcdnn.validation.verdict import p_text
 
 __all__ = ["Goodness", "Impact", "PostFit", "Pull", "Review", "goodness_of_fit", "impacts", "pulls", "review"]
 
@@ -38,6 +39,13 @@ class Goodness:
     degrees: int
     p_value: float | None
     toys: int = 0
+
+    @property
+    def text(self) -> str:
+        """The p-value for a reader. If no toy fitted worse than the data, it is only a bound."""
+        if self.p_value is None:
+            return "–"
+        return "≤ " * (bool(self.toys) and self.p_value < 1.5 / (1 + self.toys)) + p_text(self.p_value)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from coffea_abcdnn.report.rendering import render, saved
 from coffea_abcdnn.report.summary import with_error
 from coffea_abcdnn.report.tables import Table, count_text
 from coffea_abcdnn.report.terminal import rich_table
-from coffea_abcdnn.validation.verdict import LEVEL, p_text
+from coffea_abcdnn.validation.verdict import LEVEL
 
 __all__ = ["Statistics", "fit_section", "limits_record", "statistics_record"]
 
@@ -68,7 +68,7 @@ class Statistics:
         parts: list[Any] = [Text(first.numbers)] if alone else [rich_table(_limit_table(self.limits, brief=True))]
         goodness = next((each.goodness for each in self.reviews.values()), None)
         if goodness and goodness.p_value is not None:
-            parts.append(Text(f"Goodness of the background-only fit: p-value {p_text(goodness.p_value)}"))
+            parts.append(Text(f"Goodness of the background-only fit: p-value {goodness.text}"))
         parts += map(Text, first.about.remarks if alone else self.notes)
         parts += [Text(warning, "bold red" if self.failed else "yellow") for warning in self.warnings]
         return Group(*parts)
@@ -192,8 +192,8 @@ def _goodness_table(review: Review) -> Table:
     fits = {"Background only": review.goodness, "With signal": review.goodness_with_signal}
     tests = [(name, each, each.p_value) for name, each in fits.items() if each and each.p_value is not None]
     rows = [
-        [name, f"{each.deviance:.1f}", str(each.degrees), p_text(p_value), f"{each.toys} toys" if each.toys else "χ²"]
-        for name, each, p_value in tests
+        [name, f"{each.deviance:.1f}", str(each.degrees), each.text, f"{each.toys} toys" if each.toys else "χ²"]
+        for name, each, _ in tests
     ]
     poor = [row for row, (*_, p_value) in enumerate(tests) if p_value < LEVEL]
     return Table("Goodness of fit (saturated model)", ["Fit", "Deviance", "Degrees", "p-value", "From"], rows, poor)
