@@ -35,3 +35,11 @@ def client(tmp_path_factory):
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing is most of a small run's time, and has its own tests."""
+    from coffea_abcdnn.report import page
+
+    monkeypatch.setattr(page, "write_report", lambda result, folder: (folder / "report.html").write_text("page"))

@@ -54,3 +54,8 @@ def assert_same(first, second):
 def read_parquet(path):
     table = pq.read_table(path)
     return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and ".abcdnn" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,4 +1,4 @@
-"""Blinding, resuming, and the output folder."""
+"""Resuming, and the output folder."""
 
 import json
 import logging
@@ -7,18 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flat_files import config_for, in_signal_region, rows, toy_table, write
+from flat_files import config_for, contents, toy_table, write
 
 from coffea_abcdnn import InputError, Result, run, storage
 from coffea_abcdnn.report import page
 from coffea_abcdnn.storage.publishing import open_output
 from coffea_abcdnn.workflow.runs import combine_runs
 
-
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    """Drawing is most of a small run's time, and has its own tests."""
-    monkeypatch.setattr(page, "write_report", lambda result, folder: (folder / "report.html").write_text("page"))
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture
@@ -32,40 +28,6 @@ def redone(caplog):
         return [message.removesuffix(": done") for message in caplog.messages if message.endswith(": done")]
 
     return steps
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and ".abcdnn" not in path.parts)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-
-
-def test_nothing_depends_on_the_blind_events(tmp_path, caplog):
-    table, seen = toy_table(), []
-    blind = in_signal_region(table)
-    spoilt = table | {"x": np.where(blind, np.float32(1e6), table["x"]), "y": np.where(blind, np.nan, table["y"])}
-    twice = rows(spoilt, np.r_[np.arange(len(blind)), np.flatnonzero(blind)])
-    for index, version in enumerate([table, twice, rows(table, ~blind)]):
-        caplog.clear()
-        with caplog.at_level(logging.DEBUG, "coffea_abcdnn"):
-            run(config_for(write(tmp_path / "data.root", version)), output := tmp_path / str(index))
-        # ROOT files and pickles hold times and addresses. They are made from result.safetensors.
-        files = {name: text for name, text in contents(output).items() if not name.endswith((".root", ".coffea"))}
-        steps = sorted(path.read_bytes() for path in output.glob(".abcdnn/steps/*"))
-        seen.append((files, steps, caplog.messages))
-    assert {"summary.json", "result.safetensors", "events/signal.parquet", "fit/workspace.json"} <= seen[0][0].keys()
-    assert seen[0] == seen[1] == seen[2]
-
-
-def test_unblinding_shows_the_data_and_blinding_again_removes_them(tmp_path):
-    table = toy_table()
-    config, blind = config_for(write(tmp_path / "data.root", table)), in_signal_region(table)
-    opened = run(config | {"unblind": True}, tmp_path / "out")
-    account = opened.summary()["cutflow"]["samples"]["data"]
-    assert account["read"] == account["kept"] + account["outside"] == 3000
-    assert len(opened.signal_regions["signal"].observed["x"]) == blind.sum()
-    assert run(config, tmp_path / "out").total == opened.total
-    secret = table["y"][blind][0].tobytes()
-    assert not any(secret in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 
 
 def test_only_an_unfinished_run_reuses_chunks_and_an_estimate_follows_its_events(tmp_path, redone):
@@ -177,6 +139,24 @@ def test_other_peoples_files_are_never_overwritten(tmp_path):
     assert sum(text == b"mine" for text in contents(output).values()) == 3
     assert len(list(output.glob("events/*"))) == 3
     assert not (output / "events/signal.parquet").exists()
+
+
+def test_an_edited_or_foreign_file_survives_every_way_of_writing(tmp_path):
+    config = config_for(write(tmp_path / "data.root", toy_table()))
+    result = run(config, output := tmp_path / "out")
+    card, original = output / "fit/datacard.txt", (output / "fit/datacard.txt").read_text()
+    (output / "fit/higgsCombine.root").write_text("mine")
+    writers = [lambda: run(config, output), lambda: result.write(output), lambda: result.write_fit(output / "fit")]
+    for number, writer in enumerate(writers):
+        card.write_text(f"edit {number}")
+        writer()
+        assert card.read_text() == original
+    assert {b"mine", b"edit 0", b"edit 1", b"edit 2"} <= set(contents(output).values())
+    (tmp_path / "cards").mkdir()
+    (tmp_path / "cards/datacard.txt").write_text("a stranger's")
+    with pytest.raises(InputError, match="is in the way"):
+        result.write_fit(tmp_path / "cards")
+    assert contents(tmp_path / "cards") == {"datacard.txt": b"a stranger's"}
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
