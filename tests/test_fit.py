@@ -156,7 +156,8 @@ def test_names_stay_single_words_and_rival_signals_get_their_own_fits(tmp_path):
     signals = {name + "!": CHANNEL.signals["X"] for name in names[4:6]}
     backgrounds = {name: template([1, 2, 3], **{f"norm_{name}": 0.1}) for name in names}
     write_fit([Channel("# run *", None, PREDICTION, backgrounds, signals)], tmp_path / "fit")
-    assert len(assert_tools_agree(tmp_path / "fit")[0]) == len(names) + 3
-    alone = [read_datacard(folder)[0] for folder in (tmp_path / "fit/signals").iterdir()]
+    assert not (tmp_path / "fit/datacard.txt").exists()
+    alone = [assert_tools_agree(folder)[0] for folder in (tmp_path / "fit/signals").iterdir()]
+    assert [len(card) for card in alone] == [len(names) + 2] * 2
     assert [sum(process["signal"] for process in card.values()) for card in alone] == [1, 1]
     assert identifier("ttbar_2") == "ttbar_2"

@@ -1,6 +1,7 @@
 """The config's `observables` and selections, as functions of a table."""
 
 import io
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -114,7 +115,9 @@ def _torch_program(content: bytes) -> Callable[[Array], Any]:
 def _torch_module(content: bytes) -> Callable[[Array], Any]:
     import torch
 
-    module = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*looks like a TorchScript archive")  # It then loads that too.
+        module = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
     if isinstance(module, Mapping):
         raise InputError("This file holds a model's weights alone. Save the whole model, with torch.export.save.")
     return _torch(module.eval())

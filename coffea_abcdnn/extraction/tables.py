@@ -157,6 +157,6 @@ def repeated_without_run(data: Columns) -> Array:
     rows = np.flatnonzero(data["run"] == 0)
     names = [name for name in data if name not in IDENTITY]
     values = row_hashes(data[name][rows] for name in names)
-    if len(np.unique(values[:1000])) < 0.9 * min(len(rows), 1000):  # Such coarse values also agree by chance.
+    if len(np.unique(values[:1000])) < 0.4 * min(len(rows), 1000):  # Such coarse values also agree by chance.
         return rows[:0]
     return np.delete(rows, np.unique(values ^ row_hashes([data["event"][rows]]), return_index=True)[1])

@@ -69,6 +69,12 @@ class OutputFolder:
         finally:
             self._complete()
 
+    def has_published_under(self, folder: Path) -> bool:
+        """Whether the list has a file in this absolute `folder`, which lies within its own."""
+        return any(
+            Path(name).is_relative_to(folder.relative_to(self.folder)) for name in self._read(self._list)["files"]
+        )
+
     def _check_free(self, name: str, content: str, ours: Collection[str]) -> None:
         path = self.folder / name
         taken = [self.folder / parent for parent in Path(name).parents if (self.folder / parent).is_file()]
@@ -142,10 +148,21 @@ def publish(folder: Location, replaces: Collection[str] = ()) -> Iterator[Path]:
     """An empty folder, whose files join those of `folder` if the block succeeds.
 
     Earlier publications at or under the paths in `replaces`, such as "fit/limits.json" or "figures", are removed.
-    Give a run's own folder, and write into `fit/` below the staging folder, so that one list covers all its files.
+    In a part of a run's folder, such as its fit/, the files join that run's list.
     """
-    with open_output(folder) as output, output.publishing(replaces) as staging:
-        yield staging
+    path = Path(folder).expanduser().resolve()
+    owners = (each for each in path.parents if OutputFolder(each, None).has_published_under(path))
+    if (root := next(owners, None)) is None or "://" in str(folder):
+        with open_output(folder) as output, output.publishing(replaces) as staging:
+            yield staging
+        return
+    inside = path.relative_to(root)
+    stale = [(inside / name).as_posix() for name in replaces]
+    # A fit's derived files are named from the run's folder.
+    stale += [name for name in replaces if Path(name).is_relative_to(inside)]
+    with open_output(root) as output, output.publishing(stale) as staging:
+        (staging / inside).mkdir(parents=True)
+        yield staging / inside
 
 
 def publisher(path: Path) -> Path | None:

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 
 from coffea_abcdnn import storage
 from coffea_abcdnn.config.analysis import AnalysisSettings
+from coffea_abcdnn.core.columns import row_hashes, take
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.prediction import Estimate
 from coffea_abcdnn.core.progress import progress
@@ -98,7 +100,7 @@ class Abcdnn(GridMethod):
             distributed = job.pool.workers > 1 and self.members != 1 and choose_device(self.device).type == "cpu"
             with progress("Training") as advance:
                 return estimate_abcdnn(
-                    samples,
+                    _ordered_by_value(samples, [*config.features, *regions.edges]),
                     regions,
                     list(config.features),
                     members=self.members,
@@ -112,6 +114,12 @@ class Abcdnn(GridMethod):
                 )
 
         return job.steps.keep((self, samples, regions, bounds, config.seed), train)
+
+
+def _ordered_by_value(samples: Samples, names: list[str]) -> Samples:
+    """The same events then give the same training, however they are numbered and divided among files and eras."""
+    order = np.argsort(row_hashes(samples.data[name] for name in names), kind="stable")
+    return replace(samples, data=take(samples.data, order))
 
 
 def _with_extended_abcd(outcome: CategoryOutcome, regions: Regions) -> Estimate:
