@@ -47,7 +47,8 @@ def test_yaml_examples_are_valid(page):
         fragment = yaml.safe_load(text)
         if "samples" in fragment:
             fragment["samples"] = {"data": "data.root"} | fragment["samples"]
-        assert Config.load(whole | fragment).model_fields_set >= fragment.keys()
+        base = {key: value for key, value in whole.items() if key != "luminosity" or "eras" not in fragment}
+        assert Config.load(base | fragment).model_fields_set >= fragment.keys()
 
 
 @pytest.mark.parametrize("page", PAGES)
