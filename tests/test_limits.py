@@ -96,7 +96,7 @@ def test_the_most_significant_signal_is_reviewed_in_the_report(unblinded):
     assert list(statistics["reviews"]) == ["x900"]
     assert f"{statistics['signals']['x900']['significance']:.2f}σ" in page
     assert f"{statistics['reviews']['x900']['goodness']['deviance']:.1f}" in page
-    assert f"{read(folder, 'limits.json')['x900']['observed'] * 0.01:.3g}" in page  # in pb
+    assert f"{read(folder, 'limits.json')['x900']['observed'] * 10:.3g}" in page  # in fb
     figures = {path.stem for path in (folder / "fit/figures").iterdir()}
     assert figures == {"limits", "postfit_x900", "pulls_x900", "impacts_x900"}
     for text in (page, printed, statistics["warnings"][0]):
@@ -108,7 +108,7 @@ def test_the_overview_lists_what_is_fitted_and_keeps_text_as_text(unblinded):
     assert "<b id" not in source
     assert re.findall(r'<a href="([^#].*?)"', source) == ["categories/central/report.html", "javascript%3Aalert%281%29"]
     assert page.index("Validation: failed") < page.index("Limits on μ") < page.index("Named parameters")
-    assert f"syst0 {MARKUP} era shape, rate x, prediction, top channel0, channel1" in page
+    assert f"syst0 {MARKUP} era rate, shape signal, prediction, top all" in page
     assert "pileup dropped top in channel1" in page
     workspace = read(unblinded[0], "signals/x900/workspace.json")
     background = sum(sum(sample["data"]) for sample in workspace["channels"][1]["samples"][1:])
@@ -119,13 +119,13 @@ def test_the_scan_is_drawn_in_cross_section_with_its_bands(unblinded):
     found = limits(unblinded[0])
     (axes,) = plots.limit_scan(found).axes
     observed, expected, theory = (line.get_xydata().T for line in axes.lines)
-    np.testing.assert_allclose(theory, [[600, 900, 1500], [0.015, 0.01, 0.006]])
+    np.testing.assert_allclose(theory, [[600, 900, 1500], [15, 10, 6]])
     np.testing.assert_allclose(observed[1], theory[1] * [each.limit for each in found.values()])
     bands = theory[1] * np.transpose([each.expected_limits for each in found.values()])
     np.testing.assert_allclose(expected[1], bands[2])
     for band, rows in zip(axes.collections, ([1, 3], [0, 4]), strict=True):
         np.testing.assert_allclose(np.unique(band.get_paths()[0].vertices[:, 1]), np.unique(bands[rows]))
-    assert (axes.get_xlabel(), axes.get_yscale()) == ("mass [GeV]", "log")
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("mass [GeV]", "95% CL limit on σ [fb]")
 
 
 @pytest.mark.parametrize(("excess", "blind"), [(None, False), (12, True)])  # found to be Asimov; or said to be

@@ -103,8 +103,9 @@ def _lines(model: Sequence[FitChannel], kinds: dict[str, str]) -> Iterator[str]:
     )
     yield from (*table[:4], rule, *table[4:], f"* autoMCStats {_POISSON_BELOW}")
     # Combine crops negative bins, so what is subtracted is a positive template with a factor that stays at −1.
+    # Its range must not be empty, or FitDiagnostics never finishes drawing its post-fit uncertainties.
     if subtracted := [(channel, process.name) for channel, process in columns if process.sign < 0]:
-        yield from (f"{_SIGN} rateParam {channel} {process} -1 [-1,-1]" for channel, process in subtracted)
+        yield from (f"{_SIGN} rateParam {channel} {process} -1 [-2,0]" for channel, process in subtracted)
         yield f"nuisance edit freeze {_SIGN}"
 
 

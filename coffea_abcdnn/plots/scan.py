@@ -1,7 +1,7 @@
 """The upper limit against a parameter of the signal."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from coffea_abcdnn.fit import Measurement
     from coffea_abcdnn.fit.about import About
 
-__all__ = ["limit_scan", "scan_parameter"]
+__all__ = ["cross_section_unit", "limit_scan", "scan_parameter"]
 
 _INNER, _OUTER = "#607641", "#f5bb54"  # green and yellow that readers with colour blindness can tell apart
 _MOST_PANELS = 9
@@ -42,22 +42,35 @@ def limit_scan(limits: Mapping[str, "Measurement"], against: str | None = None) 
     abouts = {name: each.about for name, each in limits.items()}
     parameters, against = _parameters(abouts), scan_parameter(abouts, against)
     curves = _curves(parameters, against) if against else {}
-    in_pb = all(each.about.xsec for each in limits.values())
-    quantity = "95% CL limit on σ [pb]" if in_pb else "95% CL limit on μ"
+    unit, factor = cross_section_unit(abouts.values())
+    per_pb = factor if all(each.xsec for each in abouts.values()) else None
+    quantity = f"95% CL limit on σ [{unit}]" if per_pb else "95% CL limit on μ"
     if not curves:
         figure, (axes,) = row_panels(len(limits), [(2.0, 5.4)])
-        _list(axes, limits, in_pb)
+        _list(axes, limits, per_pb)
         axes.set_xlabel(quantity)
     else:
         figure, pads = large_panel(4.4) if len(curves) == 1 else panels(len(curves))
         xlabel = against if all(each.parameters for each in abouts.values()) else f"{against} in the signal's name"
         for axes, (title, points) in zip(pads, curves.items(), strict=True):
-            entries = _curve(axes, list(points), [limits[name] for name in points.values()], in_pb)
+            entries = _curve(axes, list(points), [limits[name] for name in points.values()], per_pb)
             axes.set(xlabel=plain(str(xlabel)), ylabel=quantity)
             if len(curves) > 1:
                 axes.set_title(shortened(title, 40), loc="left")
         legend(pads[0], entries, ncols=2)
     return headed(figure, next(iter(limits.values())).about.label)
+
+
+def cross_section_unit(signals: Iterable["About"]) -> tuple[str, float]:
+    """Choose between pb and fb.
+
+    Args:
+        signals: What is known of each signal.
+
+    Returns:
+        The unit, which is fb if every cross-section is below 1 pb, and how many of it make a pb.
+    """
+    return ("fb", 1000.0) if all((each.xsec or 0) < 1 for each in signals) else ("pb", 1.0)
 
 
 def scan_parameter(signals: Mapping[str, "About"], chosen: str | None = None) -> str | None:
@@ -107,19 +120,21 @@ def _curves(parameters: Mapping[str, Parameters], against: str) -> dict[str, dic
     return {title: dict(sorted(points.items())) for title, points in curves.items()}
 
 
-def _table(limits: Sequence["Measurement"], in_pb: bool) -> Any:
+def _table(limits: Sequence["Measurement"], per_pb: float | None) -> Any:
     """The five expected limits, the observed one and the theory, as rows. NaN is not drawn."""
     rows = np.array([[*each.expected_limits, np.nan if each.asimov else each.limit, 1] for each in limits]).T
-    return np.where(np.isfinite(rows), rows, np.nan) * [each.about.xsec if in_pb else 1 for each in limits]
+    return np.where(np.isfinite(rows), rows, np.nan) * [
+        (each.about.xsec or 0) * per_pb if per_pb else 1 for each in limits
+    ]
 
 
-def _curve(axes: Axes, x: Sequence[float], limits: Sequence["Measurement"], in_pb: bool) -> dict[str, Any]:
-    lowest, low, median, high, highest, observed, theory = rows = _table(limits, in_pb)
+def _curve(axes: Axes, x: Sequence[float], limits: Sequence["Measurement"], per_pb: float | None) -> dict[str, Any]:
+    lowest, low, median, high, highest, observed, theory = rows = _table(limits, per_pb)
     entries: dict[str, Any] = {}
     if np.isfinite(observed).any():
         (entries["Observed"],) = axes.plot(x, observed, "o-", color="black", zorder=4)
     (entries["Expected"],) = axes.plot(x, median, "--", color="black")
-    (entries["Theory" if in_pb else "μ = 1"],) = axes.plot(x, theory, color=RED)
+    (entries["Theory" if per_pb else "μ = 1"],) = axes.plot(x, theory, color=RED)
     entries["68% expected"] = axes.fill_between(x, low, high, color=_INNER, linewidth=0, zorder=1.1)
     entries["95% expected"] = axes.fill_between(x, lowest, highest, color=_OUTER, linewidth=0)
     bottom, top = np.nanmin(rows) / 1.5, np.nanmax(rows)
@@ -128,8 +143,8 @@ def _curve(axes: Axes, x: Sequence[float], limits: Sequence["Measurement"], in_p
     return entries
 
 
-def _list(axes: Axes, limits: Mapping[str, "Measurement"], in_pb: bool) -> None:
-    lowest, low, median, high, highest, observed, theory = _table(list(limits.values()), in_pb)
+def _list(axes: Axes, limits: Mapping[str, "Measurement"], per_pb: float | None) -> None:
+    lowest, low, median, high, highest, observed, theory = _table(list(limits.values()), per_pb)
     rows = np.arange(len(limits))
     entries: dict[str, Any] = {}
     if np.isfinite(observed).any():
@@ -137,7 +152,7 @@ def _list(axes: Axes, limits: Mapping[str, "Measurement"], in_pb: bool) -> None:
     entries["Expected"] = axes.vlines(median, rows - 0.4, rows + 0.4, color="black")
     entries["68%"] = axes.barh(rows, high - low, 0.8, low, color=_INNER, zorder=1.1)
     entries["95%"] = axes.barh(rows, highest - lowest, 0.8, lowest, color=_OUTER)
-    entries["Theory" if in_pb else "μ = 1"] = axes.vlines(theory, rows - 0.5, rows + 0.5, color=RED)
+    entries["Theory" if per_pb else "μ = 1"] = axes.vlines(theory, rows - 0.5, rows + 0.5, color=RED)
     axes.set_yticks(rows, [shortened(name, 26) for name in limits])
     axes.set(xscale="log", xlim=(np.nanmin([lowest, observed, theory]) / 2, 2 * np.nanmax([highest, observed, theory])))
     legend(axes, entries, "lower right", bbox_to_anchor=(1, 1), ncols=len(entries), borderaxespad=0)

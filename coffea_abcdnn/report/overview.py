@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from coffea_abcdnn import storage
 from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.fit.about import About, Verdict
 from coffea_abcdnn.fit.hypotheses import hypotheses
-from coffea_abcdnn.fit.strength import moments
+from coffea_abcdnn.fit.strength import POI, moments
+from coffea_abcdnn.plots.scan import cross_section_unit
 from coffea_abcdnn.report.rendering import REPORT, render
 from coffea_abcdnn.report.summary import with_error
 from coffea_abcdnn.report.tables import Table, count_text
@@ -104,29 +105,32 @@ def _yield_table(workspace: Mapping[str, Any], blind: bool) -> Table:
 
 def _signal_table(workspaces: Mapping[str, Any], abouts: Mapping[str, About]) -> Table:
     channels = list(dict.fromkeys(name for each in workspaces.values() for name in _by_channel(each)))
-    rows = []
+    rows, (unit, per_pb) = [], cross_section_unit(abouts.values())
     for signal, workspace in workspaces.items():
         yields = {name: count_text(moments(each)[1].sum()) for name, each in _by_channel(workspace).items()}
         xsec = abouts[signal].xsec
-        rows.append([signal, f"{xsec:.3g}" if xsec else "–", *(yields.get(name, "–") for name in channels)])
-    return Table("Signal events in the fit, at μ = 1", ["Signal", "σ [pb]", *channels], rows)
+        rows.append([signal, f"{xsec * per_pb:.3g}" if xsec else "–", *(yields.get(name, "–") for name in channels)])
+    return Table("Signal events in the fit, at μ = 1", ["Signal", f"σ [{unit}]", *channels], rows)
 
 
-def _nuisance_table(workspaces: Iterable[Mapping[str, Any]], abouts: Iterable[About]) -> Table:
-    """The components of one source in one channel would be most of the rows, so they share one."""
+def _nuisance_table(workspaces: Collection[Mapping[str, Any]], abouts: Iterable[About]) -> Table:
+    """The many components of one source share a row, if they act in the same places."""
     origins = {name: origin for about in abouts for name, origin in about.nuisances.items()}
-    uses: dict[tuple[str, ...], list[tuple[str, str, str, str]]] = defaultdict(list)
-    for channel in (channel for workspace in workspaces for channel in workspace["channels"]):
-        for sample, modifier in ((one, each) for one in channel["samples"] for each in one["modifiers"]):
-            if kind := _KINDS.get(modifier["type"]):
-                name, origin = modifier["name"], origins.get(modifier["name"])
-                source, scope = (source_label(origin.source), origin.scope) if origin else ("–", "–")
-                group = channel["name"] if scope == "channel" else name
-                uses[source, scope, group].append((name, kind, sample["name"], channel["name"]))
-    rows = []
-    for (source, scope, _), each in uses.items():
-        names, *others = zip(*each, strict=True)
-        rows.append([_listed(names, 1), source, scope, *map(_listed, others)])
+    channels = [channel for workspace in workspaces for channel in workspace["channels"]]
+    uses: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
+    for channel in channels:
+        for sample in channel["samples"]:
+            process = "signal" if any(each["name"] == POI for each in sample["modifiers"]) else sample["name"]
+            for modifier in (each for each in sample["modifiers"] if each["type"] in _KINDS):
+                uses[modifier["name"]].append((_KINDS[modifier["type"]], process, channel["name"]))
+    everywhere = {channel["name"] for channel in channels}
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for name, each in uses.items():
+        kinds, processes, places = zip(*each, strict=True)
+        origin = (source_label(origins[name].source), origins[name].scope) if name in origins else ("–", "–")
+        where = "all" if set(places) == everywhere else ", ".join(dict.fromkeys(places))
+        groups[*origin, _listed(sorted(kinds)), _listed(processes), where, "" if name in origins else name].append(name)
+    rows = [[_listed(names, 1), *cells[:-1]] for cells, names in groups.items()]
     return Table("Named parameters", ["Name", "Source", "Scope", "Effect", "Processes", "Channels"], rows, words=6)
 
 

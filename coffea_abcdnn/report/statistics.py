@@ -15,6 +15,7 @@ from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.fit import Measurement, Review
 from coffea_abcdnn.fit.inference import PLACEHOLDER_NOTE, limit_text
 from coffea_abcdnn.fit.model import PLACEHOLDER
+from coffea_abcdnn.plots.scan import cross_section_unit
 from coffea_abcdnn.report.rendering import render, saved
 from coffea_abcdnn.report.summary import with_error
 from coffea_abcdnn.report.tables import Table, count_text
@@ -167,10 +168,10 @@ def _figures(review: Review) -> Iterator[tuple[str, str, Figure]]:
 
 def _limit_table(limits: Mapping[str, Measurement], *, brief: bool = False) -> Table:
     """`brief` leaves out the columns that a terminal has no room for."""
-    rows = []
+    rows, (unit, per_pb) = [], cross_section_unit(each.about for each in limits.values())
     for name, each in limits.items():
         lowest, low, median, high, highest = map(limit_text, each.expected_limits)
-        xsec, seen = None if brief else each.about.xsec, not each.asimov
+        xsec, seen = 0 if brief else (each.about.xsec or 0) * per_pb, not each.asimov
         cells = {
             "Signal": name,
             "μ" if seen else "μ (Asimov)": each.strength_text,
@@ -178,8 +179,8 @@ def _limit_table(limits: Mapping[str, Measurement], *, brief: bool = False) -> T
             "Expected": median,
             "68%": f"{low} – {high}",
             "95%": not brief and f"{lowest} – {highest}",
-            "Observed σ [pb]": seen and xsec and limit_text(each.limit * xsec),
-            "Expected σ [pb]": xsec and limit_text(each.expected_limits[2] * xsec),
+            f"Observed σ [{unit}]": seen and xsec and limit_text(each.limit * xsec),
+            f"Expected σ [{unit}]": xsec and limit_text(each.expected_limits[2] * xsec),
             "Z" if brief else "Significance": seen and f"{each.significance:.2f}σ",
             "Expected significance": not (brief and seen) and f"{each.expected_significance:.2f}σ",
         }
