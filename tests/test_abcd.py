@@ -107,7 +107,7 @@ def test_an_open_bin_lies_between_one_step_and_its_true_values():
     refined = yields(table, GRID, refined=True).total
     assert refined.value == pytest.approx((untagged * 0.1 * 1.3 ** (1 + np.arange(5) / 2))[2:].sum())
     assert refined.relative_errors["yield_extrapolation"] == pytest.approx(
-        np.log(true / refined.value) / np.sqrt(3), rel=0.02
+        np.hypot(np.log(true / refined.value) / np.sqrt(3), np.log(1.3) ** 2 / 2), rel=0.02
     )
 
 
@@ -146,7 +146,7 @@ def test_a_window_between_wide_bins_of_a_falling_spectrum(edges, law):
         100_000 * (law.cdf(140) - law.cdf(110)), abs=min(1.5 * total.error, 0.02 * total.value)
     )
     assert total.error < 0.08 * total.value
-    assert not held_out(regions)[1]  # Every other bin is at an end or far wider, and so harder to predict.
+    assert not held_out(regions)[0].tests_yield  # Every other bin is at an end or far wider, and so harder to predict.
 
 
 def test_a_rising_count_cannot_be_summed_into_an_open_bin():
@@ -169,12 +169,12 @@ def test_a_layout_that_cannot_determine_the_signal_region_is_refused(regions):
 
 def test_the_held_out_region():
     def choice(**edges):
-        found = held_out(Regions.grid(edges))
-        return found and (*found[0].signal, found[1])
+        return [(*each.regions.signal, each.tests_yield) for each in held_out(Regions.grid(edges))]
 
-    assert choice(a=[0, 1], b=[0, 1]) is None
-    assert choice(a=[0, 1, 2], b=[0, 1]) == ("1 ≤ a < 2, b ≥ 1", False)
-    assert choice(a=[0, 1, 2, 3], b=[0, 1]) == ("2 ≤ a < 3, b ≥ 1", True)
+    assert choice(a=[0, 1], b=[0, 1]) == []
+    assert choice(a=[0, 1, 2], b=[0, 1]) == [("1 ≤ a < 2, b ≥ 1", False)]
+    assert choice(a=[0, 1, 2, 3], b=[0, 1]) == [("2 ≤ a < 3, b ≥ 1", True)]
+    assert choice(a=[0, 1, 2], b=[0, 1, 2]) == [("a ≥ 2, 1 ≤ b < 2", False), ("1 ≤ a < 2, b ≥ 2", False)]
 
 
 def test_signal_region_data_change_nothing():

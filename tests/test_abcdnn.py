@@ -22,7 +22,7 @@ XY = ["x", "y", lambda table: table["x"] / table["y"]]
 @pytest.fixture
 def predict(monkeypatch):
     """The signal region alone: most tests have no use for the closure test."""
-    monkeypatch.setattr(abcdnn, "held_out", lambda regions: None)
+    monkeypatch.setattr(abcdnn, "held_out", lambda regions: [])
     monkeypatch.setattr(constants, "PREDICTED_ROWS", 200_000)
 
     def run(samples, regions=GRID, features=("x", "y"), region="signal", **options):
@@ -69,7 +69,7 @@ def test_reweighted_events_are_the_source_events_themselves(predict):
 def test_regions_that_do_not_overlap_are_morphed_and_never_reweighted(predict):
     apart = partial(jets, tag_shift=4)
     data = apart(np.random.default_rng(1), SIZE)
-    check(predict(data), apart, XY)
+    check(predict(data), apart, XY, least_pull=0.5)
     tilted = data | {"y": data["y"] * np.exp(data["nj"] - 4.0)}
     with pytest.raises(InputError, match="do not overlap"):
         predict(tilted, transform="reweight")
@@ -119,7 +119,7 @@ def test_fifteen_features(predict):
 
     regions, names = Regions.grid({"nj": [4, 6], "nb": [1, 2]}), [f"f{i}" for i in range(15)]
     prediction = predict(make(np.random.default_rng(6), 20_000), regions, names)
-    check(prediction, make, [*names, lambda table: table["f3"] / table["f4"]], regions, size=20_000)
+    check(prediction, make, [*names, lambda table: table["f3"] / table["f4"]], regions, size=20_000, limit=0.07)
 
 
 def minor_background(generator, size):
@@ -236,7 +236,8 @@ def test_the_closure_test_never_sees_its_own_region():
     ]
     [clean], [dirty] = (each.closures for each in estimates)
     assert clean.region == "5 ≤ nj < 6, nb ≥ 2"
-    np.testing.assert_equal(clean.prediction.events(), dirty.prediction.events())
+    for part in ("moved", "weighted"):  # The region's data choose the two models' shares, and nothing else.
+        np.testing.assert_equal(*(getattr(each.prediction.shape, part).events() for each in (clean, dirty)))
     np.testing.assert_allclose(dirty.observed["x"], 1.5 * clean.observed["x"])
     assert 0 < min(done) < max(done) == 1
     assert set(estimates[0].fitted) == {GRID.label(cell) for cell in GRID.control}

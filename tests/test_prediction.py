@@ -96,6 +96,27 @@ def test_a_spike_is_alone_in_its_bin_and_leaves_the_rest_resolved(spike, bins):
     assert counts.max() == 2000
 
 
+@pytest.mark.parametrize("defaults", [[-999], [-999, -998], [-999, -1], [9999], [-99, 99]])
+@pytest.mark.parametrize("share", [0.003, 0.008])
+@pytest.mark.parametrize("kind", ["score", "count", "rounded"])
+def test_rare_defaults_leave_the_rest_resolved(defaults, share, kind):
+    rng = np.random.default_rng(3)
+    bulk = (
+        rng.poisson(9, 30_000) + 3 if kind == "count" else rng.beta(2, 4, 30_000).round(2 if kind == "rounded" else 12)
+    )
+    x = np.r_[np.repeat(defaults, int(share * 30_000)), bulk]
+    binning = default_binning("x", {"x": x})
+    assert len(set(binning.index({"x": bulk}))) >= 10
+    assert np.isin(binning.index({"x": bulk}), binning.index({"x": np.array(defaults)})).sum() < 10
+
+
+def test_a_narrow_feature_far_from_zero_is_resolved():
+    x = np.random.default_rng(4).normal(1.7e9, 30, 20_000)
+    counts = default_binning("x", {"x": x}).fill({"x": x}).values
+    assert len(counts) >= 10
+    assert counts.max() < 0.2 * len(x)
+
+
 @quick
 @given(seeds, st.integers(1, 3000), st.floats(-9, 9), st.sampled_from(["real", "whole", "few", "flag"]))
 def test_default_bins_are_few_and_populated(seed, size, magnitude, kind):

@@ -168,7 +168,7 @@ def violated():
 def test_the_residual_transfers_between_regions_that_do_not_overlap(violated):
     template = widened(*violated).template(Binning("x", 20 + np.linspace(-2.5, 2.5, 21)))
     truth = np.diff(np.r_[0, stats.norm.cdf(template.edges[1:-1], 20.3), 1]) * 200_000
-    np.testing.assert_allclose(template.values + shapes_of(template)["nonclosure"] / 1.5, truth, rtol=0.1)
+    np.testing.assert_allclose(template.values + shapes_of(template)["nonclosure"] / 1.2, truth, rtol=0.1)
     assert rates_of(template)["yield_nonclosure"] == pytest.approx(1.5 * 0.2, abs=0.02)
 
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Columns, Floats, effective_size, length, take, weighted_quantiles, weights
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.spikes import spikes
 from coffea_abcdnn.core.template import MAX_BINS, Binning, Observable
 
 __all__ = ["default_binning", "quantile_binning", "thinned"]
 
 _MOST_BINS = 20
 _LEAST_EVENTS = 10  # effective events in a bin, below which its error is far from Gaussian
-_SPIKE = 0.01  # the share of events at one value that makes it a default, such as -1
+_MOST_DEFAULTS = 4  # at one end
 _BEYOND = 0.05  # the share of a signal outside the range that makes it worth extending
 _TAILS = np.array([0.002, 0.995])
 
@@ -36,9 +37,19 @@ def default_binning(
 ) -> Binning:
     """Complete what the user said about a binning, from predicted or control-region events.
 
-    Left to itself it gives up to 20 bins with round edges, centred on the values of an integer.
-    A spike at either end gets a bin of its own, and bins with under ten events are merged.
-    Where one of the `signals` lies beyond the range, bins follow that tail as far as the events reach.
+    Left to itself it gives up to 20 bins with round edges, centred on the values of an integer. Defaults such as −999,
+    at either end, get a bin of their own, and bins with under ten events are merged.
+
+    Args:
+        observable: A column's name, or a function of the columns.
+        table: The events.
+        bins: The edges, their number of bins, or None.
+        range: The first and the last edge, or None.
+        label: The axis title.
+        signals: Where one of these lies beyond the range, bins follow that tail as far as the events reach.
+
+    Returns:
+        The binning.
     """
     if bins is not None and not isinstance(bins, int):
         return Binning(observable, np.asarray(bins, np.float64), label)
@@ -85,18 +96,15 @@ def _edges(values: Array, weight: Array, bins: int | None) -> Floats:
     if bins is None and len(distinct) <= _MOST_BINS and not whole:
         middles = (distinct[1:] + distinct[:-1]) / 2
         return np.asarray(np.r_[2 * distinct[0] - middles[0], middles, 2 * distinct[-1] - middles[-1]])
-    ends = (distinct[:2], distinct[-2:][::-1])
-    below, above = (
-        len(distinct) > 3
-        and count > 2
-        and weight[values == end].sum() > _SPIKE * weight.sum()
-        and (not whole or abs(end - neighbour) > 1)
-        for end, neighbour in ends
-    )
-    bulk = (values > distinct[0] if below else True) & (values < distinct[-1] if above else np.isfinite(values))
+    found = np.isin(distinct, spikes(values)) & (count > 2)
+    first, last = _defaults(distinct, found, whole=whole), _defaults(distinct[::-1], found[::-1], whole=whole)
+    if len(distinct) - first - last < 2:
+        first = last = 0
+    below, above, inner = bool(first), bool(last), distinct[first : len(distinct) - last]
+    bulk = (values >= inner[0]) & (values <= inner[-1])
     low, high = weighted_quantiles(values[bulk], weight[bulk], _TAILS)
-    # A spike reaches its bin as underflow or overflow, so no other event may lie beyond the bulk's edge.
-    low, high = (distinct[1] if below else low), (distinct[-2] if above else high)
+    # Defaults reach their bin as underflow or overflow, so no other event may lie beyond the bulk's edge.
+    low, high = (inner[0] if below else low), (inner[-1] if above else high)
     if low == high:
         low, high = values[bulk].min(), values[bulk].max()
     if bins is not None:
@@ -105,11 +113,24 @@ def _edges(values: Array, weight: Array, bins: int | None) -> Floats:
         edges = _round_edges(low, high, _MOST_BINS if whole else count, whole=whole)
     width = edges[1] - edges[0]
     if below:
-        edges = np.r_[edges[0] - width, max(edges[0], np.nextafter(distinct[0], np.inf)), edges[1:]]
+        edges = np.r_[edges[0] - width, max(edges[0], np.nextafter(distinct[first - 1], np.inf)), edges[1:]]
     if above:
-        last = min(np.nextafter(edges[-1], np.inf) if edges[-1] == high else edges[-1], distinct[-1])
-        edges = np.r_[edges[:-1], last, last + width]
+        end = min(np.nextafter(edges[-1], np.inf) if edges[-1] == high else edges[-1], distinct[-last])
+        edges = np.r_[edges[:-1], end, end + width]
     return np.unique(edges)
+
+
+def _defaults(distinct: Floats, is_spike: Array, *, whole: bool) -> int:
+    """How many of the first `distinct` values are defaults: spikes, up to a gap that the values after it do not have.
+
+    Every common value of an integer, or of a coarsely rounded feature, is a spike. Only a wide gap tells them apart.
+    """
+    count = int(np.argmin(np.r_[is_spike[:_MOST_DEFAULTS], False]))
+    gaps = abs(np.diff(distinct[: count + _MOST_BINS]))
+    if not whole and count < _MOST_DEFAULTS:
+        return count
+    wide = np.flatnonzero(gaps[:count] > 1.5 * np.quantile(gaps, 0.5, method="lower"))
+    return int(wide[-1]) + 1 if len(wide) else 0
 
 
 def _toward_signals(edges: Floats, values: Floats, counts: Floats, signals: Sequence[tuple[Floats, Floats]]) -> Floats:

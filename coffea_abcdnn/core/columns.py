@@ -14,6 +14,7 @@ __all__ = [
     "IDENTITY",
     "RESERVED",
     "SELECTED",
+    "SUBTRACTED",
     "WEIGHT",
     "Array",
     "Columns",
@@ -45,6 +46,8 @@ SELECTED = "selected"
 ERA = "era_index"
 """With `eras`, a column that numbers them from 0 in the config's order. It is −1 in a sample that they share."""
 CATEGORY = "category_index"
+SUBTRACTED = "subtracted"
+"""A column that numbers the subtracted backgrounds from 1, and is 0 for data. It exists only if there are any."""
 RESERVED = (WEIGHT, SELECTED, ERA, CATEGORY, *IDENTITY)
 
 

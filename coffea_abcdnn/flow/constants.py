@@ -61,6 +61,18 @@ class Phase(NamedTuple):
     tolerance: float
 
 
+class RatioWidths(NamedTuple):
+    """First guesses of the prior width of each kind of function in `basis`, as changes of ln n for one bin's step."""
+
+    slope: float
+    bumps: tuple[float, ...]
+    spike: float
+    product: float
+    wave: float
+
+
+FEW_FEATURES = 6  # with more, a flow cannot follow every pair of features, and no test can check that it does
+
 # --- Preprocessing
 
 PREPROCESSING_EVENTS = 100_000  # enough to place the quantiles of a coordinate, and quick to sort
@@ -80,7 +92,7 @@ ARCHITECTURE = Architecture(
     bias_amplitude=2.0,
     modes=(5, 5, 2),  # three bias patterns change a feature's skewness and tails
     sparse_modes=(5, 2, 1),  # the parameter count is quadratic in the features, and a step is cubic in that
-    few_features=6,
+    few_features=FEW_FEATURES,
     soft_clamp=4.0,  # so that a stray event cannot take an extreme weight or scale
     swish_slope=1.5,
     swish_variance=0.5,
@@ -123,10 +135,31 @@ RESIDUAL_BINS = 16  # quantile bins: a little finer than the MMD resolves
 RESIDUAL_EVIDENCE = 2.0  # the log Bayes factor over noise alone that a feature needs to get weights
 RESIDUAL_CHANCE, SPIKE_CHANCE = 0.25, 0.9  # the prior probability that a bin needs a weight: most spikes do
 
+# --- The density ratio
+
+BUMPS, SPARSE_BUMPS = (9, 19), (5,)  # in each row: the fine one follows steps and peaks a third of a σ wide
+BUMP_REACH, BUMP_WIDTH = 2.6, 0.8  # in σ, and in spacings: the outermost 0.5% of events follow the slope alone
+WAVES, WAVE_FREQUENCIES = 48, (0.6, 2.0)  # in 1/σ
+RATIO_WIDTHS = RatioWidths(slope=0.5, bumps=(0.15, 0.03), spike=0.3, product=0.1, wave=0.05)  # rougher is smaller
+MOST_RATIO_COEFFICIENTS = 1200  # a step is cubic in them
+CURVATURE_EVENTS = 24_000  # twenty for each coefficient
+LARGEST_SUBTRACTED_LOSS = 10.0  # −ln p: no sample measures a smaller chance after a subtraction
+MISMODELLING = 0.1  # ε of `reweighter`: on 17 jet variables, pooling all cells (ε = 0) more than doubles the error
+LEAST_OVERLAP = 0.05  # the effective share of events: at 1% weights were 80% to 250% off, and at 20% as good as a flow
+
+# --- Blending moved and reweighted events
+
+SHARE_PRIOR = (0.45, 0.35)  # the mean and width of the reweighted share: on collision data either model wins as often
+SHARE_NOISE_FACTOR = 1.5  # on the held-out data's noise, for that of their predictions
+SHARE_MISFIT = 0.5  # the part of what both models miss that may lie along their difference, and so mimic a share
+LARGEST_SHARE = 0.8  # so that the flows' disagreement stays in the uncertainty
+OTHER_DISAGREEMENT = 0.6  # without it, a third more tests on collision data have p < 0.01
+LEAST_SHARE = 0.02  # below it the reweighted events change less than their rows cost
+
 # --- Making events
 
 EVEN_CELL_SHARE = 0.2  # of the rows, sent evenly to a signal region's cells: its rare cells fill the tails
-MEMBERS = 6  # by default: the noise of training is then well below that of the data
+MEMBERS = 4  # by default: the noise of training is then well below that of the data
 PREDICTED_ROWS, CLOSURE_ROWS = 1_000_000, 400_000  # far more than the source has effective events
 LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
 ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take twice the nominal's memory

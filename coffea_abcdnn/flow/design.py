@@ -16,7 +16,8 @@ from coffea_abcdnn.flow import constants
 
 __all__ = ["Design"]
 
-_MOST_SPLINE_TERMS = 4
+_MOST_SPLINE_TERMS = 4  # further eigenvectors have under 1% of the first's variance
+_INTERACTION_SPREAD = 6  # an interaction ranks high although it is narrow, because its width is the extrapolation's
 _REGRESSION_WIDTH = 0.05  # the prior width of a slope in `regress`, as a share of the values' own spread
 
 
@@ -75,6 +76,22 @@ class Design:
     def term_widths(self) -> Floats:
         """The relative prior width σₐ of each term."""
         return self.widths[self.families]
+
+    def largest(self, widths: Floats, most: int) -> tuple[Array, Array]:
+        """The coefficients that matter most: those with the largest width × spread of their term over the cells.
+
+        Args:
+            widths: The prior widths, as (terms, parameters). A coefficient of zero width is never chosen.
+            most: How many to choose.
+
+        Returns:
+            Each one's term and parameter, in the order of `widths`.
+        """
+        spread = self.matrix.std(axis=0).clip(max=1)
+        spread[0], spread[np.isin(self.families, list(self.interactions))] = 1, _INTERACTION_SPREAD
+        effects = (widths * spread[:, None]).ravel()
+        kept = np.sort(np.argsort(-effects, kind="stable")[: min(most, np.count_nonzero(effects))])
+        return kept // widths.shape[1], kept % widths.shape[1]
 
     def regress(self, cells: Array, counts: Floats, values: Floats) -> Floats:
         """Ridge regression: the β that minimises Σ_c n_c (v_c − D_c β)² + Σ_{a>0} (βₐ / 0.05 σₐ)².

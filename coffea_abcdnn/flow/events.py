@@ -1,10 +1,12 @@
 """Events as the flow sees them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.columns import Array, Columns, weights
+from coffea_abcdnn.core.regions import Regions
 
 __all__ = ["Events"]
 
@@ -22,6 +24,12 @@ class Events:
     points: Array
     weights: Array
     cells: Array
+
+    @classmethod
+    def of(cls, table: Columns, features: Sequence[str], grid: Regions) -> "Events":
+        """The columns `features` of a `table`, with each event's weight and its cell of `grid`."""
+        points = np.stack([table[name] for name in features], axis=1)
+        return cls(points, weights(table).astype(np.float32), grid.cells(table))
 
     def rows(self, rows: Array | slice) -> "Events":
         """The events at these positions."""

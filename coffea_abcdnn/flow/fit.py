@@ -20,7 +20,7 @@ from coffea_abcdnn.flow.schedule import MapLike, train_members
 from coffea_abcdnn.flow.standardisation import Moments, whitening
 from coffea_abcdnn.flow.train import MemberFit, TrainingSet
 
-__all__ = ["EnsembleFit", "FitOptions", "fit_ensemble"]
+__all__ = ["EnsembleFit", "FitOptions", "check_distance", "fit_ensemble"]
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,11 @@ def _check_overlap(data: TrainingSet, predicted: Sequence[int]) -> None:
     else:
         gaps = (target.means - source.means)[data.target.filled_cells(), None]
     metric = whitening(source.pooled_covariance, np.arange(gaps.shape[-1]))
-    distance = float(np.median(np.linalg.norm(gaps @ metric, axis=-1).min(axis=1)))
+    check_distance(float(np.median(np.linalg.norm(gaps @ metric, axis=-1).min(axis=1))))
+
+
+def check_distance(distance: float) -> None:
+    """Refuse to reweight to a target that is `distance` standard deviations from the nearest source, if that is far."""
     if distance > constants.FARTHEST_REWEIGHTING:
         raise InputError(
             f"The regions do not overlap enough to reweight: the control regions put the target {distance:.1f} "

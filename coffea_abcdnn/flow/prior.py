@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.network import Layout
@@ -17,7 +17,6 @@ from coffea_abcdnn.flow.network import Layout
 __all__ = ["Prior", "most_coefficients", "parameter_widths"]
 
 _KINDS = 6  # three of the flow's parameters, by roughness, and the weight's three bands
-_INTERACTION_SPREAD = 6  # an interaction ranks high although it is narrow, because its width is the extrapolation's
 
 
 def most_coefficients(features: int, events: float) -> int:
@@ -46,7 +45,7 @@ class Prior:
     ) -> None:
         """σ⁰ is the term's width in `design` times the parameter's in `widths`. At most `most` are trained."""
         guesses = design.term_widths[:, None] * widths
-        term, parameter = _largest(guesses, design, most)
+        term, parameter = design.largest(guesses, most)
         kinds = np.r_[(layout.mode + layout.depth).clip(max=2), 3 + layout.band]
         self.term, self.parameter = torch.as_tensor(term, device=device), torch.as_tensor(parameter, device=device)
         self.shape = guesses.shape
@@ -91,12 +90,3 @@ class Prior:
         dense = coefficients.new_zeros(*coefficients.shape[:-1], *self.shape)
         dense[..., self.term, self.parameter] = coefficients
         return dense
-
-
-def _largest(widths: Floats, design: Design, most: int) -> tuple[Array, Array]:
-    """The terms and parameters of the `most` coefficients with the largest width × spread of the term over cells."""
-    spread = design.matrix.std(axis=0).clip(max=1)
-    spread[0], spread[np.isin(design.families, list(design.interactions))] = 1, _INTERACTION_SPREAD
-    effects = (widths * spread[:, None]).ravel()
-    kept = np.sort(np.argsort(-effects, kind="stable")[: min(most, np.count_nonzero(effects))])
-    return kept // widths.shape[1], kept % widths.shape[1]

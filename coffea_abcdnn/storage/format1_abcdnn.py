@@ -60,6 +60,11 @@ def _ensemble(fields: Fields) -> Fields:
     return _renamed(fields, warp="preprocessor", details="residual_weights") | {"architecture": architecture}
 
 
+def _model(fields: Fields) -> Fields:
+    added = {"even_share": 0.2, "reweighters": {}, "reweighted_share": 0.0}
+    return _renamed(fields, fine="refined", morph="ensemble") | added
+
+
 UPGRADES: dict[str, Callable[[Fields], Fields]] = {
     "Coordinate": _coordinate,
     "EnsembleShape": lambda fields: _renamed(fields, varied="retrained"),
@@ -68,7 +73,7 @@ UPGRADES: dict[str, Callable[[Fields], Fields]] = {
     ),
     "Layers": lambda fields: _renamed(fields, waves="weight_basis"),
     "Member": lambda fields: _renamed(fields, frames="standardisation"),
-    "Model": lambda fields: _renamed(fields, fine="refined", morph="ensemble") | {"even_share": 0.2},
+    "Model": _model,
     "Morph": _ensemble,
     "Warp": _preprocessor,
 }

@@ -47,14 +47,14 @@ class Comparison:
         waves, power = self._waves()
         return self._noise().test(waves * np.sqrt(power)[:, None] if modes is None else modes * np.sqrt(self.pooled))
 
-    def real_residual(self, trials: int) -> Floats:
-        """The residual without its noise: each wave keeps the power that its signal is expected to have."""
+    def information(self, shifts: Floats) -> tuple[Floats, Floats]:
+        """M N⁻¹ Mᵀ and M N⁻¹ r, for (shifts, bins) `shifts` M of the prediction and the residual r of covariance N."""
         if len(self.pooled) == 1:
-            return np.zeros(1)
-        (waves, power), noise = self._waves(), self._noise()
-        signal = power * noise.test(waves * np.sqrt(power)[:, None]).real_excess(trials) / (power @ power)
-        kept = np.sqrt(signal / (signal + 1)) * (waves @ noise.residual)
-        return np.asarray(noise.colour @ (kept @ waves), np.float64)
+            return np.zeros((len(shifts), len(shifts))), np.zeros(len(shifts))
+        noise = self._noise()
+        whitened = shifts @ noise.whiten.T
+        solved = whitened @ np.linalg.pinv(noise.known + noise.estimated, 1e-8, hermitian=True)
+        return solved @ whitened.T, solved @ noise.residual
 
     def _waves(self) -> tuple[Floats, Floats]:
         """Orthonormal cosines over the bins, and weights that favour the slow ones, as real faults do."""
@@ -80,9 +80,9 @@ class Comparison:
         metric, scale = known + level * at_fixed_total(np.diag(pooled), pooled), np.sqrt(pooled)
         strengths, directions = np.linalg.eigh(metric / np.outer(scale, scale))
         roots, directions = np.sqrt(strengths[1:]), directions[:, 1:]  # the first is the total, which is fixed
-        whiten, colour = directions / roots @ directions.T / scale, scale[:, None] * directions * roots @ directions.T
+        whiten = directions / roots @ directions.T / scale
         known, estimated = (whiten @ part @ whiten.T for part in (known, estimated))
-        return _Whitened(whiten @ self.residual, known, estimated, predicted.replicas, colour)
+        return _Whitened(whiten @ self.residual, known, estimated, predicted.replicas, whiten)
 
 
 def _positive_definite(covariance: Floats, counting: Floats) -> Floats:
@@ -94,13 +94,13 @@ def _positive_definite(covariance: Floats, counting: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class _Whitened:
-    """A residual and its covariance's two parts, in units of the noise. `colour` leads back to bin contents."""
+    """A residual and its covariance's two parts, in units of the noise. `whiten` takes bin contents there."""
 
     residual: Floats
     known: Floats
     estimated: Floats
     members: int
-    colour: Floats
+    whiten: Floats
 
     def test(self, modes: Floats) -> Significance:
         known, estimated = (modes @ part @ modes.T for part in (self.known, self.estimated))

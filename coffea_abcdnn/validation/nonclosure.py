@@ -1,30 +1,48 @@
-"""Carry what a held-out region shows into the signal region's uncertainty, for any observable."""
+"""Carry what the held-out regions show into the signal region's uncertainty, for any observable.
+
+A prediction's relative error is taken to be a smooth random function s·f of the events (`core.smooth`). A held-out
+region's residual r then has the covariance N + s² MᵀM, where N is that of the data and of the prediction's own
+uncertainty, and M holds the histogram's shift for each term of f. That gives the size s, and the posterior mean of f.
+The signal region gets both: `nonclosure` is the same fault again, and `nonclosure_k` is a new one of the same size.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.interpolate import PchipInterpolator
+from scipy.optimize import minimize_scalar
 
+from coffea_abcdnn.core.binning import thinned
 from coffea_abcdnn.core.columns import Columns, Floats
 from coffea_abcdnn.core.nuisance import NONCLOSURE, YIELD_NONCLOSURE, Rate, Shift
 from coffea_abcdnn.core.prediction import Prediction, Shape, Yield
+from coffea_abcdnn.core.smooth import MODES, numbers_its_bins, smooth_modes, variables_of
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation.comparison import HeldOut
 
 __all__ = ["widened"]
 
-# A band of exactly the residual's size would cover the same fault only half of the time, and
-# the signal region lies further from the data than a held-out one.
-_MARGIN = 1.5
+# A band of exactly the residual's size would cover the same fault only half of the time, and the signal region lies
+# further from the data than a held-out one. A shape's two parts add in quadrature to the yield's margin.
+_YIELD_MARGIN, _SAME_FAULT, _NEW_FAULT = 1.5, 1.2, 0.9
+_SIZES = np.r_[0, np.geomspace(1e-4, 10, 51)]
 
 
 def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
-    """With the nuisance parameters `nonclosure` and `yield_nonclosure`, each from its worst region.
+    """Add the non-closure of the yield and of every shape, each from its worst region.
 
-    They hold only what the held-out prediction's own uncertainty leaves unexplained, so that neither
-    noise nor the method's doubt about its extrapolation counts twice.
+    They hold only what the held-out prediction's own uncertainty leaves unexplained, so that neither noise nor the
+    method's doubt about its extrapolation counts twice.
+
+    Args:
+        prediction: A signal region's.
+        held_out: The closure tests.
+
+    Returns:
+        The prediction with the nuisance parameters `yield_nonclosure`, `nonclosure` and `nonclosure_0` to
+        `nonclosure_5`, where they are not zero.
     """
     if not held_out:
         return prediction
@@ -34,13 +52,10 @@ def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
         ((held.test_yield().real_excess(len(tested)), held.excess) for held in tested), default=(0, 0)
     )
     if squared:
-        total = Yield(
-            total.value,
-            {**total.rates, YIELD_NONCLOSURE: Rate.symmetric(math.copysign(_MARGIN * math.sqrt(squared), excess))},
-        )
-    return replace(
-        prediction, total=total, shape=_Widened(prediction.shape, [held for held in held_out if held.has_shape])
-    )
+        rate = Rate.symmetric(math.copysign(_YIELD_MARGIN * math.sqrt(squared), excess))
+        total = Yield(total.value, {**total.rates, YIELD_NONCLOSURE: rate})
+    shape = _Widened(prediction.shape, [held for held in held_out if held.has_shape])
+    return replace(prediction, total=total, shape=shape)
 
 
 @dataclass(frozen=True)
@@ -53,35 +68,64 @@ class _Widened(Shape):
 
     def template(self, binning: Binning) -> Template:
         template = self.shape.template(binning)
-        contents = template.values.clip(min=0)
-        metric = np.divide(1, contents, out=np.zeros_like(contents), where=contents > 0)
-        observable = binning.observable
-        # Real data have no column such as a mixed event's distance, so there is nothing to compare.
-        usable = (held for held in self.held_out if callable(observable) or observable in held.closure.observed)
-        comparisons = (held.compare_quantiles(observable) for held in usable)
-        shifts = (
-            _transferred(each.real_residual(len(self.held_out)), each.predicted.values, contents)
-            for each in comparisons
-        )
-        shift = _MARGIN * max(shifts, key=lambda each: each**2 @ metric, default=np.zeros_like(contents))
-        if shift**2 @ metric <= 1e-18 * contents.sum():
+        metric = np.divide(1, template.values, out=np.zeros(binning.size), where=template.values > 0)
+        faults = self._faults(binning, template.values)
+        worst = max(faults, key=lambda shifts: (shifts**2 @ metric).sum(), default=np.zeros((1, binning.size)))
+        if (worst**2 @ metric).sum() <= 1e-18 * template.total:
             return template
-        return replace(template, shapes={**template.shapes, NONCLOSURE: Shift.symmetric(shift)})
+        same, new = worst[0], _principal(worst[1:], metric)
+        shifts = {NONCLOSURE: same} | {NONCLOSURE.component(rank): each for rank, each in enumerate(new[:MODES])}
+        rest = np.square(new[MODES:]).sum(axis=0)
+        return replace(
+            template,
+            shapes={**template.shapes, **{nuisance: Shift.symmetric(each) for nuisance, each in shifts.items()}},
+            variances=template.variances + rest,
+            named_variances={**template.named_variances, **({NONCLOSURE.source: rest} if rest.any() else {})},
+        )
+
+    @cached_property
+    def _sample(self) -> Columns:
+        return thinned(self.shape.events())
+
+    def _faults(self, binning: Binning, contents: Floats) -> Iterator[Floats]:
+        """For each held-out region, shifts of `contents`: its own fault, and then each term of a new one."""
+        observable = binning.observable
+        sample = self._sample if callable(observable) and numbers_its_bins(binning, self._sample) else None
+        for held in self.held_out:
+            # Real data have no column such as a mixed event's distance, so there is nothing to compare.
+            if not callable(observable) and observable not in held.closure.observed:
+                continue
+            comparison = held.compare_quantiles(observable) if sample is None else held.compare(binning)
+            variables = variables_of(sample or {}, held.sample, held.closure.observed)
+            there = smooth_modes(comparison.predicted.values, binning, sample and held.sample, variables)
+            size, mean = _fitted(*comparison.information(there))
+            here = smooth_modes(contents, binning, sample, variables)
+            yield np.vstack([_SAME_FAULT * mean @ here, _NEW_FAULT * size * here])
 
 
-def _transferred(residual: Floats, predicted: Floats, contents: Floats) -> Floats:
-    """The held-out region's residual, moved quantile for quantile onto other contents.
+def _fitted(curvature: Floats, gradient: Floats) -> tuple[float, Floats]:
+    """The size s, and the posterior mean of the terms s·ξ, whose log likelihood is g·sξ − s² ξᵀHξ / 2.
 
-    So the two need not overlap, the total stays fixed, and merging bins just adds their shifts.
+    With H's eigenvalues h, and g in its eigenvectors, s maximises  Σ s²g² / (1 + s²h) − 2 ln(1 + s²h).
+    That is twice the log evidence, with its penalty doubled by a prior that prefers small sizes. So s rises from zero
+    without a jump as a residual grows beyond about 1.4 times its noise.
     """
-    predicted = predicted.clip(min=0)
-    knots, first = np.unique(_cumulative(predicted), return_index=True)
-    gap = np.r_[0, np.cumsum(residual)][first] / predicted.sum()
-    gap[-1] = 0
-    quantiles = _cumulative(contents)
-    return np.asarray(np.diff(PchipInterpolator(knots, knots + gap)(quantiles) - quantiles) * contents.sum())
+    strengths, directions = np.linalg.eigh(curvature)
+    strengths, projections = strengths.clip(min=0), gradient @ directions
+
+    def cost(size: float) -> float:
+        return float(np.sum(2 * np.log1p(size**2 * strengths) - (size * projections) ** 2 / (1 + size**2 * strengths)))
+
+    best = int(np.argmin([cost(size) for size in _SIZES]))
+    bounds = _SIZES[best - 1], _SIZES[min(best + 1, len(_SIZES) - 1)]
+    size = float(minimize_scalar(cost, bounds=bounds, options={"xatol": 1e-12}).x) if best else 0.0
+    return size, directions @ (size**2 * projections / (1 + size**2 * strengths))
 
 
-def _cumulative(contents: Floats) -> Floats:
-    sums = np.r_[0, np.cumsum(contents)]
-    return np.asarray(sums / sums[-1])
+def _principal(shifts: Floats, metric: Floats) -> Floats:
+    """The same covariance, as the shifts that matter most first. A few stay as they are, to keep their meaning."""
+    if len(shifts) <= MODES:
+        return shifts
+    rotation = np.linalg.svd(shifts * np.sqrt(metric), full_matrices=False).U
+    rotation *= np.sign(rotation[abs(rotation).argmax(axis=0), np.arange(rotation.shape[1])])
+    return np.asarray(rotation.T @ shifts, np.float64)

@@ -1,105 +1,117 @@
 """`method: abcd`: the extended ABCD formula in each bin of an observable."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, weights
-from coffea_abcdnn.core.covariance import at_fixed_total
-from coffea_abcdnn.core.nuisance import Shift
-from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Shape
+from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
+from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.core.samples import Samples
-from coffea_abcdnn.core.template import Binning, Template
-from coffea_abcdnn.methods.abcd.formula import product
-from coffea_abcdnn.methods.abcd.normalisation import normalise
+from coffea_abcdnn.core.samples import Perturbation, Samples
+from coffea_abcdnn.core.template import Binning
+from coffea_abcdnn.flow import constants
+from coffea_abcdnn.methods.abcd.classifier import CellClassifier
+from coffea_abcdnn.methods.abcd.controls import ControlValues
+from coffea_abcdnn.methods.abcd.correlation import has_plain_formula, with_correlation
+from coffea_abcdnn.methods.abcd.normalisation import Normalisation, normalise
+from coffea_abcdnn.methods.abcd.randomness import assign
 from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
+from coffea_abcdnn.methods.abcd.shape import AbcdResponse, AbcdShape
+from coffea_abcdnn.methods.abcd.signed_events import SignedEvents, added_events
 from coffea_abcdnn.methods.abcd.stencil import Stencil, held_out
 from coffea_abcdnn.methods.abcd.target import Target
 
-__all__ = ["AbcdShape", "estimate_abcd", "predict_by_bin"]
+__all__ = ["estimate_abcd", "predict_by_bin"]
 
 _RAKING_PASSES = 20
 
 
-@dataclass(frozen=True)
-class AbcdShape(Shape):
-    """`powers` has a row for each cell of the signal region, and `yields` each cell's share.
-
-    A bin in which some control region has no positive count has no formula. It takes the shape of
-    the regions in the numerator instead, with an error of 100% and one event.
-    """
-
-    target: Target
-    regions: Regions
-    powers: Floats
-    yields: Floats
-    raked: Columns
-
-    def events(self) -> Columns:
-        return self.raked
-
-    def template(self, binning: Binning) -> Template:
-        events = self.target.events
-        index = binning.index(events) * self.regions.size + self.regions.cells(events)
-
-        def fill(weight: Floats) -> Floats:
-            sums = np.bincount(index, weight, binning.size * self.regions.size)
-            return sums.reshape(binning.size, -1).astype(np.float64)
-
-        squares = fill(weights(events) ** 2)
-        values, variances = self._formula(fill(weights(events)), squares)
-        varied = {name: fill(self.target.varied(name)) for name in self.target.uncertainties}
-        shapes = {name: Shift.symmetric(self._formula(counts, squares)[0] - values) for name, counts in varied.items()}
-        # The total's error belongs to the yield.
-        spread = at_fixed_total(np.diag(variances), values)
-        return Template(binning.edges, values, np.zeros(binning.size), shapes, stat_covariance=spread)
-
-    def _formula(self, counts: Floats, squares: Floats) -> tuple[Floats, Floats]:
-        values, variances = np.zeros((2, len(counts)))
-        for powers, total in zip(self.powers, self.yields, strict=True):
-            value, variance = product(counts, squares, powers)
-            [inclusive], _ = product(counts.sum(axis=0)[None], squares.sum(axis=0)[None], powers)
-            donors = counts[:, powers > 0].sum(axis=1)
-            substitute = donors.clip(min=0) * inclusive / donors.sum()
-            one_event = inclusive * squares[:, powers > 0].sum() / donors.sum() ** 2
-            variance = np.where(np.isnan(value), substitute**2 + one_event**2, variance)
-            value = np.where(np.isnan(value), substitute, value)
-            values += value * total / value.sum()
-            variances += variance * (total / value.sum()) ** 2
-        return values, variances
-
-
 def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Binning]) -> Estimate:
-    """Predict each signal region with the published formula.
+    """Predict each signal region with the published formula (arXiv:1906.10831), and test it on held-out regions.
 
-    Templates of any observable come from the formula. The events are control-region events,
-    reweighted until they reproduce it in `binnings`, which maps each feature to its bins.
+    Args:
+        samples: The data, and any backgrounds to subtract and perturbations. Data in a signal region are never read.
+        regions: The grid of control variables, and its signal regions.
+        binnings: Each feature's bins. The predicted events are control-region events, reweighted until they reproduce
+            the formula in these. Templates of any observable come from the formula itself.
+
+    Returns:
+        A prediction for each signal region, with a response to each of `samples.perturbations`, and the closure tests
+        that the grid allows. It is not yet widened by any non-closure.
+
+    Raises:
+        InputError: If a column is missing or not finite, a control region is empty, or the control regions cannot
+            determine a signal region.
     """
     target = Target.of(samples, regions, binnings)
+    columns = tuple(dict.fromkeys([*binnings, *regions.edges]))
     closures = []
-    if closure_layout := held_out(regions):
-        layout, tests_yield = closure_layout
+    for layout, tests_yield in held_out(regions):
         [(label, cells)] = layout.signal.items()
         prediction = predict_by_bin(target.within(layout, layout.control), layout, binnings)[label]
-        closures.append(Closure(label, prediction, target.within(layout, cells).output(binnings), tests_yield))
-    return Estimate(predict_by_bin(target, regions, binnings), tuple(closures))
+        closures.append(Closure(label, prediction, target.within(layout, cells).output(columns), tests_yield))
+
+    grid = RefinedGrid.choose(regions, target.events)
+    yields = normalise(target, grid, refined=False, perturbations=samples.perturbations)
+    features = [name for name in binnings if name not in regions.edges]
+    if features and has_plain_formula(grid):
+        classifier = CellClassifier(target.events, features, grid, seed=[0])
+        yields = {name: with_correlation(each, classifier, moves=False) for name, each in yields.items()}
+    added = {key: _added(key, each, grid, columns) for key, each in samples.perturbations.items()}
+    predictions = {name: _predict(target, grid, each, binnings, added) for name, each in yields.items()}
+    return Estimate(predictions, tuple(closures))
 
 
 def predict_by_bin(target: Target, regions: Regions, binnings: Mapping[str, Binning]) -> dict[str, Prediction]:
+    """The bare formula for each signal region of `regions`, from the control events `target`, raked to `binnings`."""
     grid = RefinedGrid.choose(regions, target.events)
-    predictions = {}
-    for name, normalisation in normalise(target, grid, refined=False).items():
-        cells = regions.signal[name]
-        powers = np.array([Stencil.of(regions, cell).powers(grid.centres) for cell in cells])
-        shares = np.bincount(grid.parents[normalisation.cells], normalisation.shares)[list(cells)]
-        shape = AbcdShape(target, regions, powers, np.asarray(shares * normalisation.total.value, np.float64), {})
-        donors = target.within(regions, np.flatnonzero((powers > 0).any(axis=0))).output(binnings)
-        goals = [shape.template(binning).values for binning in binnings.values()]
-        weight = _rake(weights(donors), [binning.index(donors) for binning in binnings.values()], goals)
-        predictions[name] = Prediction(normalisation.total, replace(shape, raked={**donors, WEIGHT: weight}))
-    return predictions
+    yields = normalise(target, grid, refined=False)
+    return {name: _predict(target, grid, each, binnings, {}) for name, each in yields.items()}
+
+
+def _added(key: str, perturbation: Perturbation, grid: RefinedGrid, columns: tuple[str, ...]) -> SignedEvents | None:
+    """A sample of what a perturbation adds to the control regions."""
+    added = added_events(perturbation.added, grid.coarse, columns, key)
+    return added and added.thinned(constants.RESPONSE_EVENTS, by_cell=True)
+
+
+def _predict(
+    target: Target,
+    grid: RefinedGrid,
+    normalisation: Normalisation,
+    binnings: Mapping[str, Binning],
+    added: Mapping[str, SignedEvents | None],
+) -> Prediction:
+    """One signal region, with its response to each sample of `added` events."""
+    regions, events = grid.coarse, target.events
+    cells, parents = np.unique(grid.parents[normalisation.cells], return_inverse=True)
+    powers = np.array([Stencil.of(regions, cell).powers(grid.centres) for cell in cells.tolist()])
+    controls, shares = ControlValues(grid.fine, events), normalisation.by_cell(grid.fine.size)
+
+    def inside(table: Columns, pick: Floats, noise: Floats) -> Columns:
+        """With controls in the signal region, so that an observable of them means the same for every event."""
+        return table | controls(table, assign(shares, pick, 0)[1], noise)
+
+    def by_cell(values: Floats) -> Floats:
+        return np.bincount(parents, values).astype(np.float64)
+
+    origins, placed = regions.cells(events), inside(events, *np.random.default_rng(0).random((2, length(events))))
+    yields = by_cell(normalisation.shares * normalisation.total.value)
+    shape = AbcdShape(replace(target, events=placed), regions, powers, yields, {}, origins)
+    donors = take(shape.target.output([*binnings, *regions.edges]), powers.max(axis=0)[origins] > 0)
+    goals = [shape.template(binning).values for binning in binnings.values()]
+    weight = _rake(weights(donors), [binning.index(donors) for binning in binnings.values()], goals)
+    responses = {
+        key: AbcdResponse(
+            shape,
+            inside(each.table, each.uniform(1), each.uniform(2)) if each else None,
+            each.cells if each else origins[:0],
+            by_cell(normalisation.responses[key]),
+        )
+        for key, each in added.items()
+    }
+    return Prediction(normalisation.total, replace(shape, raked={**donors, WEIGHT: weight}), responses)
 
 
 def _rake(weight: Floats, indices: Sequence[Array], goals: Sequence[Floats]) -> Floats:

@@ -54,12 +54,25 @@ def normalise(
     simulation: Columns | None = None,
     perturbations: Mapping[str, Perturbation] | None = None,
 ) -> Mapping[str, Normalisation]:
-    """Extrapolate the counts or, given `simulation`, their ratio to it.
+    """Extrapolate the counts, or their ratio to simulation.
 
-    The published formula takes an open bin as one step from its neighbour. The alternative follows the
-    trend to each of its true values, with no sign of levelling off. `refined` takes their geometric
-    mean. `yield_extrapolation` is the RMS error if the truth lies anywhere between the two: the distance
-    to the farther one, less its statistical part, over √3.
+    The published formula takes an open bin as one step from its neighbour. The alternative follows the trend to each
+    of its true values, with no sign of levelling off. `yield_extrapolation` is the RMS error if the truth lies anywhere
+    between the two: the distance to the farther one, less its statistical part, over √3.
+
+    Args:
+        target: The control regions' events.
+        grid: The regions.
+        refined: Whether to take the geometric mean of the two, and not the published formula. The uncertainty then
+            also holds c²/2, for the correction c = ln(extended / plain ABCD): a large one leaves a large next term.
+        simulation: Its events in all regions, to extrapolate the ratio.
+        perturbations: Changes of these inputs, by any key.
+
+    Returns:
+        Each signal region's yield, by its name.
+
+    Raises:
+        InputError: If the counts rise toward an open bin along a lone control.
     """
     counts, errors = _counts(grid, target.events)
     varied = {name: cell_sums(grid, target.events, target.varied(name)) for name in target.uncertainties}
@@ -87,7 +100,8 @@ def normalise(
             key: _response(grid, cells, counts, simulated[0], perturbation, refined=refined)
             for key, perturbation in (perturbations or {}).items()
         }
-        results[region] = replace(_summarise(each, children, rates, list(varied)), responses=responses)
+        next_term = _correction(grid, cells, counts, simulated[0]) ** 2 / 2 if refined else 0.0
+        results[region] = replace(_summarise(each, children, rates, list(varied), next_term), responses=responses)
     return results
 
 
@@ -103,6 +117,18 @@ def _three_ways(grid: RefinedGrid, cell: int, trials: Floats, simulated: Floats 
         )
     nominal = np.sqrt(textbook * alternative) if refined and len(ways.stencil.axes) > 1 else textbook
     return np.stack([nominal, textbook, alternative])
+
+
+def _correction(grid: RefinedGrid, cells: tuple[int, ...], counts: Floats, simulated: Floats | None) -> float:
+    """ln of the published formula's yield over that of the next lower order."""
+    totals = np.zeros(2)
+    for cell in cells:
+        stencil = Stencil.of(grid.coarse, cell)
+        totals += [
+            Extrapolation(grid, cell, each, simulated).textbook(counts[None]).sum()
+            for each in (stencil, stencil.lower_order())
+        ]
+    return float(np.log(totals[0] / totals[1]))
 
 
 def _response(
@@ -142,12 +168,12 @@ def _slopes(predicted: Floats, nuisances: int) -> Floats:
 
 
 def _summarise(
-    predicted: Floats, cells: Array, rates: dict[Nuisance, float], nuisances: list[Nuisance]
+    predicted: Floats, cells: Array, rates: dict[Nuisance, float], nuisances: list[Nuisance], next_term: float
 ) -> Normalisation:
     totals, slopes = predicted.sum(axis=-1), _slopes(predicted, len(nuisances))
     gaps, shares = np.log(totals[:, 0] / totals[0, 0]), predicted / totals[..., None]
     farther = 1 + int(np.argmax(abs(gaps[1:])))
-    excess = np.sqrt(max(0.0, gaps[farther] ** 2 - np.square(slopes[farther] - slopes[0]).sum()) / 3)
+    excess = np.sqrt(max(0.0, gaps[farther] ** 2 - np.square(slopes[farther] - slopes[0]).sum()) / 3 + next_term**2)
     if excess > 1e-9:
         rates = rates | {YIELD_EXTRAPOLATION: float(np.copysign(excess, gaps[2] - gaps[1]))}
     rates = rates | {name: float(totals[0, row] / totals[0, 0] - 1) for row, name in enumerate(nuisances, 1)}

@@ -165,7 +165,7 @@ def _scale(coarse: Regions, fine: Regions, axis: int, data: Columns) -> tuple[Fl
     return positions, np.arange(len(centres), dtype=np.float64), unit
 
 
-def _mean_normal_scores(counts: Floats) -> Floats:
+def _mean_normal_scores(counts: Array) -> Floats:
     """The mean of a standard normal number in adjacent intervals with these contents: (φ(low) − φ(high)) / share."""
     normal, shares = NormalDist(), counts / counts.sum()
     densities = [normal.pdf(normal.inv_cdf(fraction)) for fraction in np.cumsum(shares)[:-1].clip(1e-12, 1 - 1e-12)]

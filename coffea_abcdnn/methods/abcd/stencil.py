@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.methods.abcd.formula import exponents
 
-__all__ = ["Stencil", "check_layout", "held_out"]
+__all__ = ["ClosureLayout", "Stencil", "check_layout", "held_out"]
 
 _NEAREST = 4  # bins of one control that a stencil chooses from
+_MOST_CLOSURES = 3  # each is one more training
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,21 @@ class Stencil:
         return math.prod(map(len, self.bins))
 
     @property
+    def is_plain(self) -> bool:
+        """Whether this is plain ABCD: two bins of each of two controls."""
+        return len(self.axes) == 2 and self.size == 4
+
+    @property
     def reach(self) -> int:
         return sum(abs(index - bins[-1]) for bins in self.bins for index in bins)
+
+    def lower_order(self) -> "Stencil":
+        """With only the nearest other bin of each control that is extrapolated. Interpolation keeps its bins."""
+        kept = []
+        for *others, own in self.bins:
+            beyond = len(self.axes) > 1 and others and not min(others) < own < max(others)
+            kept.append((min(others, key=lambda index: abs(index - own)), own) if beyond else (*others, own))
+        return Stencil(tuple(kept))
 
     def is_harder_than(self, other: "Stencil", regions: Regions) -> bool:
         """Of a lower order or, along a lone control, with no far side, no end, or a much longer way to go."""
@@ -115,11 +130,28 @@ def check_layout(regions: Regions) -> None:
             Stencil.of(regions, cell)
 
 
-def held_out(regions: Regions) -> tuple[Regions, bool] | None:
-    """The layout that best tests the prediction on a control region, if there is one.
+class ClosureLayout(NamedTuple):
+    """A layout whose one signal region is a control region of the real one.
 
-    The flag says whether its yield is no harder to predict than the signal region's. A formula of
-    lower order, say, misses a correlation that the real prediction allows for, and would test nothing.
+    Attributes:
+        regions: The layout.
+        tests_yield: Whether its yield is no harder to predict than the real signal region's. A formula of lower
+            order, say, misses a correlation that the real prediction allows for, and would test nothing.
+    """
+
+    regions: Regions
+    tests_yield: bool
+
+
+def held_out(regions: Regions) -> list[ClosureLayout]:
+    """The closure tests that a layout allows: the control regions next to a signal region, or else the nearest.
+
+    Args:
+        regions: The real layout.
+
+    Returns:
+        Up to three layouts, those that test the yield first. Each extrapolates along the same controls as the real
+        one. Two that are predicted from the same block of cells would make the same test, so only the first is kept.
     """
     signal = [cell for cells in regions.signal.values() for cell in cells]
     real, at = Stencil.of(regions, signal[-1]), np.array([regions.position(cell) for cell in signal])
@@ -131,5 +163,11 @@ def held_out(regions: Regions) -> tuple[Regions, bool] | None:
     for cell in sorted(regions.control, key=distance)[: 4 * len(real.bins)]:
         stencil = Stencil.find(regions.holding_out(cell), cell)
         if stencil and stencil.axes == real.axes:
-            found.append((regions.holding_out(cell), not stencil.is_harder_than(real, regions)))
-    return max(found, key=lambda entry: entry[1], default=None)
+            found.append((cell, stencil, not stencil.is_harder_than(real, regions)))
+    found.sort(key=lambda entry: not entry[2])
+    layouts: dict[object, ClosureLayout] = {}
+    for cell, stencil, tests_yield in found:
+        if not layouts or distance(cell)[0] == 1:
+            block = cell if len(stencil.axes) == 1 else tuple(map(frozenset, stencil.bins))
+            layouts.setdefault(block, ClosureLayout(regions.holding_out(cell), tests_yield))
+    return list(layouts.values())[:_MOST_CLOSURES]

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Columns, Floats, column, concatenate, length, take, weights
+from coffea_abcdnn.core.columns import (
+    IDENTITY,
+    SUBTRACTED,
+    WEIGHT,
+    Columns,
+    Floats,
+    column,
+    concatenate,
+    length,
+    take,
+    weights,
+)
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import Nuisance, normalisation
 from coffea_abcdnn.core.regions import Regions
@@ -13,9 +24,6 @@ from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.methods.abcd.refinement import cell_sizes
 
 __all__ = ["Target", "check_filled", "in_cells", "labels", "needed_columns"]
-
-SUBTRACTED = "subtracted"
-"""A column that numbers the subtracted backgrounds from 1, and is 0 for data. It exists only if there are any."""
 
 
 def needed_columns(table: Columns, names: Iterable[str], sample: str) -> Columns:

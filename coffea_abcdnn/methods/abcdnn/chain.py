@@ -6,8 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, Columns, Floats, length, scaled, take, weights
-from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.columns import Array, Columns, Floats, length, scaled, take
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
@@ -15,11 +14,12 @@ from coffea_abcdnn.flow.fit import EnsembleFit, FitOptions, fit_ensemble
 from coffea_abcdnn.flow.response import AddedEvents, Change
 from coffea_abcdnn.methods.abcd.normalisation import cell_sums
 from coffea_abcdnn.methods.abcd.refinement import cell_sizes
+from coffea_abcdnn.methods.abcd.signed_events import SignedEvents
 from coffea_abcdnn.methods.abcdnn.inputs import LEAST_EVENTS, Inputs
-from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations, SignedEvents
+from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations
 from coffea_abcdnn.methods.abcdnn.settings import Source
 
-__all__ = ["FlowChain", "as_events", "fit_chain", "report_part"]
+__all__ = ["FlowChain", "fit_chain", "report_part"]
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,7 @@ class FlowChain:
         return len(self.fits) > 1
 
 
-def fit_chain(
-    inputs: Inputs, source: Source, options: FitOptions, perturbations: Perturbations | None = None
-) -> FlowChain:
+def fit_chain(inputs: Inputs, source: Source, options: FitOptions, perturbations: Perturbations) -> FlowChain:
     """Train the flows for one `source`. Each member also gets its response to each of `perturbations`."""
     generator = np.random.default_rng(options.seed)
     data = take(inputs.data.events, generator.permutation(length(inputs.data.events)))
@@ -65,13 +63,7 @@ def fit_chain(
     return train(inputs, data, simulation, options, perturbations)
 
 
-def as_events(table: Columns, features: Sequence[str], grid: Regions) -> Events:
-    """A table as the flow sees it."""
-    points = np.stack([table[name] for name in features], axis=1)
-    return Events(points, weights(table).astype(np.float32), grid.cells(table))
-
-
-def _from_data(inputs: Inputs, data: Columns, options: FitOptions, perturbations: Perturbations | None) -> FlowChain:
+def _from_data(inputs: Inputs, data: Columns, options: FitOptions, perturbations: Perturbations) -> FlowChain:
     """Eq. 9: morph the pooled control regions into each of them."""
     source, sums = _first(data), cell_sums(inputs.grid, data)
     changes = [
@@ -83,7 +75,7 @@ def _from_data(inputs: Inputs, data: Columns, options: FitOptions, perturbations
 
 
 def _transferred(
-    inputs: Inputs, data: Columns, simulation: Columns, options: FitOptions, perturbations: Perturbations | None
+    inputs: Inputs, data: Columns, simulation: Columns, options: FitOptions, perturbations: Perturbations
 ) -> FlowChain:
     """Eq. 9, learned on simulation in all regions and applied to the control regions' data."""
     grid, sums = inputs.grid, cell_sums(inputs.grid, data)
@@ -105,7 +97,7 @@ def _transferred(
 
 
 def _from_simulation(
-    inputs: Inputs, data: Columns, simulation: Columns, options: FitOptions, perturbations: Perturbations | None
+    inputs: Inputs, data: Columns, simulation: Columns, options: FitOptions, perturbations: Perturbations
 ) -> FlowChain:
     """Eq. 10, after Eq. 9 has morphed all the simulation into its signal region, which removes most of its noise."""
     grid, learnable = inputs.grid, _learnable(inputs, simulation)
@@ -136,7 +128,7 @@ def _fit(
     pooled: bool,
 ) -> EnsembleFit:
     """Train one ensemble to morph the table `source` into the table `target`."""
-    events = [as_events(table, inputs.features, inputs.grid.fine) for table in (source, target)]
+    events = [Events.of(table, inputs.features, inputs.grid.fine) for table in (source, target)]
     return fit_ensemble(events[0], events[1], design, _signal_cells(inputs), options, pooled=pooled, changes=changes)
 
 
@@ -177,12 +169,11 @@ def report_part(progress: Callable[[float], None], start: int, size: int, whole:
 
 
 def _differences(
-    inputs: Inputs, perturbations: Perturbations | None
+    inputs: Inputs, perturbations: Perturbations
 ) -> Iterator[tuple[SignedEvents | None, SignedEvents | None]]:
     """What each perturbation adds to the data and to the simulation, made one at a time to save memory."""
-    if perturbations is not None:
-        for key in perturbations.given:
-            yield perturbations.added_data(key, inputs), perturbations.added_simulation(key, inputs)
+    for key in perturbations.given:
+        yield perturbations.added_data(key, inputs), perturbations.added_simulation(key, inputs)
 
 
 def _in_each_cell(added: SignedEvents | None, inputs: Inputs, sums: Floats) -> AddedEvents | None:
@@ -199,4 +190,4 @@ def _in_pool(added: SignedEvents | None, inputs: Inputs, total: float) -> AddedE
 
 
 def _as_shares(added: SignedEvents, inputs: Inputs, totals: Floats | float) -> AddedEvents:
-    return AddedEvents(as_events(scaled(added.table, 1 / totals), inputs.features, inputs.grid.fine), added.uniform(1))
+    return AddedEvents(Events.of(scaled(added.table, 1 / totals), inputs.features, inputs.grid.fine), added.uniform(1))

@@ -1,33 +1,32 @@
 """`method: abcdnn` (arXiv:2008.03636): a flow for the shape, and extended ABCD for the yield."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
 from threadpoolctl import threadpool_limits
 
-from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError, suggest
-from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction
+from coffea_abcdnn.core.prediction import Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.fit import FitOptions
+from coffea_abcdnn.flow.fit import FitOptions, check_distance
 from coffea_abcdnn.flow.preprocessor import Bounds
 from coffea_abcdnn.flow.schedule import MapLike, choose_device
-from coffea_abcdnn.methods.abcd.normalisation import Normalisation as RegionYield
-from coffea_abcdnn.methods.abcd.normalisation import cell_sums, normalise
 from coffea_abcdnn.methods.abcd.stencil import held_out
 from coffea_abcdnn.methods.abcdnn.chain import fit_chain, report_part
+from coffea_abcdnn.methods.abcdnn.closure import ClosureTest
 from coffea_abcdnn.methods.abcdnn.control_regions import with_diagnostics
 from coffea_abcdnn.methods.abcdnn.inputs import Inputs, check_bounds, check_size
-from coffea_abcdnn.methods.abcdnn.linearisation import responses
 from coffea_abcdnn.methods.abcdnn.model import Model, model_of
 from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations
+from coffea_abcdnn.methods.abcdnn.predictor import Predictor
 from coffea_abcdnn.methods.abcdnn.sampler import Sampler
 from coffea_abcdnn.methods.abcdnn.settings import Normalisation, Source, Transform
 from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape
+from coffea_abcdnn.methods.abcdnn.stacking import stacked_share
 
 __all__ = ["check_size", "estimate_abcdnn"]
 
@@ -54,7 +53,7 @@ def estimate_abcdnn(
             never read.
         regions: The grid of control variables, and its signal regions.
         features: The columns to predict: 1 to 32, none of them a control.
-        members: The number of flows in the ensemble, or None for 6.
+        members: The number of flows in the ensemble, or None for 4.
         transform: "morph" moves events, "reweight" weights them, and "both" does both.
         source: "data" morphs the control regions' data (the paper's Eq. 9). "simulation" corrects the simulation
             (Eq. 10). "transfer" learns Eq. 9 on the simulation, and applies it to the data.
@@ -82,7 +81,6 @@ def estimate_abcdnn(
     with threadpool_limits(1, "blas"):
         inputs = Inputs.of(samples, regions, features, simulated=source != "data" or normalisation == "simulation")
         check_bounds(inputs, bounds)
-        perturbations, closure_layout = Perturbations.of(samples, inputs), held_out(regions)
         options = FitOptions(
             members=members or constants.MEMBERS,
             bounds=[bounds.get(name, (None, None)) for name in features],
@@ -93,89 +91,85 @@ def estimate_abcdnn(
             map_members=map_members,
             progress=progress,
         )
-        nominal, from_data, closure = _trainings(options, from_data=source != "data", closure=bool(closure_layout))
-        method = _Method(source, normalisation)
-
-        yields = method.yields(inputs, perturbations)
-        estimate, model = method.predict(inputs, yields, perturbations, nominal)
-        if source != "data":
-            estimate = _with_data_only_alternative(estimate, inputs, yields, from_data)
-        if closure_layout:
-            estimate = replace(estimate, closures=(method.closure_test(inputs, *closure_layout, closure),))
+        estimate, model = _estimate(samples, inputs, source, transform, normalisation, options)
+    progress(1.0)
     return estimate, model
 
 
-@dataclass(frozen=True)
-class _Method:
-    """The steps that the signal regions and the closure test share."""
+def _estimate(
+    samples: Samples,
+    inputs: Inputs,
+    source: Source,
+    transform: Transform,
+    normalisation: Normalisation,
+    options: FitOptions,
+) -> tuple[Estimate, Model]:
+    """Train without each held-out region, weigh the members there, and predict from all control regions."""
+    layouts = held_out(inputs.grid.coarse)
+    nominal, from_data, *others = _trainings(options, from_data=source != "data", closures=len(layouts))
+    predictor = partial(Predictor, source=source, simulated_yield=normalisation == "simulation")
+    real = predictor(inputs, nominal, Perturbations.of(samples, inputs), rows=constants.PREDICTED_ROWS)
 
-    source: Source
-    normalisation: Normalisation
+    share = _fixed_share(real, source, transform)
+    tests = [
+        ClosureTest.of(
+            predictor(inputs.within(each.regions), own, Perturbations(), rows=constants.CLOSURE_ROWS),
+            inputs,
+            each,
+            share,
+        )
+        for each, own in zip(layouts, others, strict=True)
+    ]
+    if share is None:
+        share = real.overlap * stacked_share([test.contest() for test in tests], inputs.features)
+        share *= share >= constants.LEAST_SHARE
 
-    def yields(self, inputs: Inputs, perturbations: Perturbations | None = None) -> Mapping[str, RegionYield]:
-        """Each signal region's yield and its division among the refined cells, from extended ABCD."""
-        simulation = inputs.simulation if self.normalisation == "simulation" else None
-        given = perturbations.given if perturbations else None
-        return normalise(inputs.data, inputs.grid, refined=True, simulation=simulation, perturbations=given)
-
-    def predict(
-        self, inputs: Inputs, yields: Mapping[str, RegionYield], perturbations: Perturbations, options: FitOptions
-    ) -> tuple[Estimate, Model]:
-        """Train the flows on the control regions, and send their source into each signal region."""
-        chain = fit_chain(inputs, self.source, options, perturbations)
-        sampler, predictions = Sampler(chain), {}
-        for name, each in yields.items():
-            shape = sampler.shape(each, constants.PREDICTED_ROWS)
-            prediction = Prediction(each.total, shape, responses(sampler, each, perturbations))
-            predictions[name] = prediction.with_systematics(perturbations.systematics)
-        cell_yields = _cell_yields(inputs, yields)
-        model = model_of(chain, {name: each.by_cell(len(cell_yields)) for name, each in yields.items()}, cell_yields)
-        return with_diagnostics(Estimate(predictions), sampler, model, cell_yields), model
-
-    def closure_test(self, inputs: Inputs, layout: Regions, tests_yield: bool, options: FitOptions) -> Closure:
-        """Predict the control region that `layout` holds out, from the others alone."""
-        [(label, cells)], known = layout.signal.items(), inputs.within(layout)
-        normalisation = self.yields(known)[label]
-        shape = Sampler(fit_chain(known, self.source, options)).shape(normalisation, constants.CLOSURE_ROWS)
-        observed = inputs.data.within(layout, cells).output(inputs.columns)
-        return Closure(label, Prediction(normalisation.total, shape), observed, tests_yield)
+    estimate = Estimate(real.predictions(share), tuple(test.closure(share) for test in tests))
+    if source != "data":
+        estimate = _with_data_only_alternative(estimate, real, from_data)
+    model = model_of(real, share)
+    return with_diagnostics(estimate, real, model), model
 
 
-def _with_data_only_alternative(
-    estimate: Estimate, inputs: Inputs, yields: Mapping[str, RegionYield], options: FitOptions
-) -> Estimate:
+def _fixed_share(real: Predictor, source: Source, transform: Transform) -> float | None:
+    """The share of the prediction that is real events with new weights, or None if the closure tests are to choose."""
+    if source != "data" or transform == "morph":
+        return 0.0
+    if transform == "reweight":
+        check_distance(real.distance)
+        return 1.0
+    # Among many features, moved events break structure that no test would find, such as the distance between jets.
+    within_reach = real.distance <= constants.FARTHEST_REWEIGHTING and real.overlap > 0.5
+    return 1.0 if within_reach and len(real.inputs.features) > constants.FEW_FEATURES else None
+
+
+def _with_data_only_alternative(estimate: Estimate, real: Predictor, options: FitOptions) -> Estimate:
     """Count the distance to a prediction from the data alone as an uncertainty.
 
     No control region can test what the simulation adds to the data's own trend.
     """
-    sampler, predictions = Sampler(fit_chain(inputs, "data", options)), {}
+    sampler, predictions = Sampler(fit_chain(real.inputs, "data", options, Perturbations())), {}
     for name, prediction in estimate.predictions.items():
         assert isinstance(prediction.shape, EnsembleShape)
-        events = sampler.sample(yields[name].by_cell(inputs.grid.fine.size), constants.PREDICTED_ROWS)[1]
+        events = sampler.sample(real.yields[name].by_cell(real.inputs.grid.fine.size), constants.PREDICTED_ROWS)[1]
         predictions[name] = replace(prediction, shape=replace(prediction.shape, alternative=events))
     return replace(estimate, predictions=predictions)
 
 
-def _trainings(options: FitOptions, *, from_data: bool, closure: bool) -> list[FitOptions]:
-    """The options of the nominal, the data-only and the closure training, each with its part of the progress."""
-    trainings = [
-        options,
-        replace(options, members=int(from_data), moves=True, reweights=True),
-        replace(options, members=closure * min(8, -(-options.members // 3)), seed=(options.seed[0], 1)),
-    ]
+def _trainings(options: FitOptions, *, from_data: bool, closures: int) -> list[FitOptions]:
+    """The options of the nominal training, the data-only one and each closure test's, with their parts of the progress.
+
+    The closure tests together train half as many members as the nominal.
+    """
+    members = min(8, -(-options.members // (2 * max(closures, 1))))
+    tests = [replace(options, members=members, seed=(options.seed[0], 1 + number)) for number in range(closures)]
+    trainings = [*tests, options, replace(options, members=int(from_data), moves=True, reweights=True)]
     sizes = [each.members for each in trainings]
-    return [
+    *tests, nominal, data_only = (
         replace(each, progress=partial(report_part, options.progress, sum(sizes[:turn]), sizes[turn], sum(sizes)))
         for turn, each in enumerate(trainings)
-    ]
-
-
-def _cell_yields(inputs: Inputs, yields: Mapping[str, RegionYield]) -> Floats:
-    """The yield of each refined cell: observed in the control regions, and predicted in the signal regions."""
-    totals = cell_sums(inputs.grid, inputs.data.events)
-    for each in yields.values():
-        totals[each.cells] = each.shares * each.total.value
-    return totals
+    )
+    return [nominal, data_only, *tests]
 
 
 def _check_options(members: int | None, transform: str, source: str, normalisation: str) -> None:

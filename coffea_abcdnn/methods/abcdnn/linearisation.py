@@ -7,17 +7,20 @@ import numpy as np
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, matrix, take, weights
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.methods.abcd.normalisation import Normalisation
-from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations, SignedEvents
-from coffea_abcdnn.methods.abcdnn.randomness import assign
-from coffea_abcdnn.methods.abcdnn.response import FlowResponse, ResponseRows, ScaledArray
+from coffea_abcdnn.methods.abcd.randomness import assign
+from coffea_abcdnn.methods.abcd.signed_events import SignedEvents
+from coffea_abcdnn.methods.abcdnn.perturbations import Perturbations
+from coffea_abcdnn.methods.abcdnn.response import Displacements, EventResponse, RowCoordinates, ScaledArray, tail_favour
 from coffea_abcdnn.methods.abcdnn.sampler import Sampler
 
-__all__ = ["responses"]
+__all__ = ["flow_responses"]
 
 _PARAMETER_STEP = 0.03  # the size of δθ in a finite difference: linear, and far above float32's rounding
 
 
-def responses(sampler: Sampler, normalisation: Normalisation, perturbations: Perturbations) -> dict[str, FlowResponse]:
+def flow_responses(
+    sampler: Sampler, normalisation: Normalisation, perturbations: Perturbations
+) -> dict[str, EventResponse]:
     """One signal region's response to each perturbation that the sampler's chain was trained with, by its key."""
     if not perturbations.given:
         return {}
@@ -25,7 +28,7 @@ def responses(sampler: Sampler, normalisation: Normalisation, perturbations: Per
     for number, key in enumerate(perturbations.given):
         added = perturbations.added_data(key, chain.inputs) if chain.source_is_data else None
         results[key] = linearisation.response(number, normalisation.responses[key], added)
-    return results | {key: results[other].mirrored() for key, other in perturbations.mirrored.items()}
+    return results
 
 
 class _Linearisation:
@@ -54,14 +57,14 @@ class _Linearisation:
         self._weights = before * self._factors * _ratio(self._yields, after)[self._groups]
         self._mean_factors = _ratio(after, self._sums(before))
 
-        table = self._table(take(chain.source, self._sources), self._points, self._cells, noise, self._weights)
+        self._sample = self._table(take(chain.source, self._sources), self._points, self._cells, noise, self._weights)
         metric = last.members[0].standardisation.matrix
         points = self._points.astype(np.float32)
-        self._rows = ResponseRows(
-            table, chain.inputs.features, points, last.preprocessor, metric, constants.RESPONSE_STEP
+        self._coordinates = RowCoordinates(
+            chain.inputs.features, points, last.preprocessor, metric, constants.RESPONSE_STEP
         )
 
-    def response(self, number: int, yield_changes: Floats, added: SignedEvents | None) -> FlowResponse:
+    def response(self, number: int, yield_changes: Floats, added: SignedEvents | None) -> EventResponse:
         """The response to one perturbation.
 
         δn = n (δ ln w − ⟨δ ln w⟩ + (δYₖ − Σ a) / Yₖ), where the mean is over the event's group and the sum over the
@@ -78,8 +81,12 @@ class _Linearisation:
         missing = self._normalisation.by_cell(self._size, yield_changes) - arrived
         rescaling = _ratio(missing, np.bincount(self._cells, self._weights, self._size))
         changes = self._weights * (log_changes - mean[self._groups] + rescaling[self._cells])
-        moved = ScaledArray.of(displacements) if self._sampler.moves and displacements.any() else None
-        return FlowResponse(self._rows, float(yield_changes.sum()), ScaledArray.of(changes), moved, arrivals)
+        moved = (
+            Displacements(self._coordinates, ScaledArray.of(displacements))
+            if self._sampler.moves and displacements.any()
+            else None
+        )
+        return EventResponse(self._sample, float(yield_changes.sum()), ScaledArray.of(changes), moved, arrivals)
 
     def _derivatives(self, number: int) -> tuple[Floats, Floats]:
         """δt and δ ln w of each event under its member's δβ, by a finite difference."""
@@ -148,12 +155,8 @@ class _Linearisation:
 
 
 def _favouring_tails(points: Array, count: int) -> tuple[Array, Floats]:
-    """`count` rows, with repeats, and how much each was favoured. A search looks in the tails, so they get more rows.
-
-    A row's chance is proportional to 1/√u, where u is the share of events beyond it in its most extreme feature.
-    """
-    ranks = points.argsort(axis=0, kind="stable").argsort(axis=0) + 0.5
-    favour = np.minimum(ranks, len(points) - ranks).min(axis=1) ** -0.5
+    """`count` rows, with repeats, and how much each was favoured."""
+    favour = tail_favour(points)
     rows = np.searchsorted(np.cumsum(favour), (np.arange(count) + 0.5) / count * favour.sum())
     return rows, favour[rows]
 

@@ -7,18 +7,32 @@ from typing import Any
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Array, Columns, Floats, length, matrix, take, weights
+from coffea_abcdnn.core.columns import (
+    IDENTITY,
+    WEIGHT,
+    Array,
+    Columns,
+    Floats,
+    length,
+    matrix,
+    row_hashes,
+    weights,
+)
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.ensemble import FlowEnsemble
-from coffea_abcdnn.methods.abcdnn.chain import FlowChain, as_events
-from coffea_abcdnn.methods.abcdnn.randomness import assign, row_hashes, uniforms
+from coffea_abcdnn.flow.events import Events
+from coffea_abcdnn.flow.reweighter import Reweighter
+from coffea_abcdnn.methods.abcd.randomness import assign, uniforms
+from coffea_abcdnn.methods.abcdnn.chain import FlowChain
+from coffea_abcdnn.methods.abcdnn.predictor import Predictor
 from coffea_abcdnn.storage.files import Location
 
 __all__ = ["Model", "model_of"]
 
 _SCALE_EVENTS, _LEAST_SCALE_EVENTS = 100_000, 2000  # to normalise a cell's weights: over the ensemble, and a member
+_BATCH = 32_768  # rows whose basis functions are held at once
 
 
 @dataclass(frozen=True)
@@ -31,21 +45,25 @@ class Model:
         features: The columns that it morphs.
         regions: The user's grid.
         refined: The finer grid that the flow works on.
-        ensemble: The trained flows.
+        ensemble: The trained flows, or None if all events are reweighted.
         shares: For each signal region, the share of its yield in each refined cell. It is empty for a correction.
         even_share: The share of the rows that are sent evenly to a signal region's cells, whatever their yields.
         scales: (members, cells): the factor that normalises the weights of the events sent to each cell.
         source_scales: A factor on an event's weight, by the cell that it comes from.
+        reweighters: For each signal region, the weights of the events that are not moved, and the region's yield.
+        reweighted_share: The share of the rows that take those weights.
     """
 
     features: tuple[str, ...]
     regions: Regions
     refined: Regions
-    ensemble: FlowEnsemble
+    ensemble: FlowEnsemble | None
     shares: Mapping[str, Floats]
     even_share: float
     scales: Floats
     source_scales: Floats
+    reweighters: Mapping[str, tuple[Reweighter, float]]
+    reweighted_share: float
 
     @classmethod
     def load(cls, location: Location) -> "Model":
@@ -97,24 +115,49 @@ class Model:
         Raises:
             InputError: If a column is missing or jagged, or `region` names no signal region.
         """
-        table, shares = _numpy_columns(columns, self.inputs), self._shares(region)
+        table, region = _numpy_columns(columns, self.inputs), self._region(region)
         cells, raw = self.refined.cells(table), matrix(table, self.features)
         allowed = self.refined.control if self.shares else self.refined.used
         valid = np.flatnonzero(np.isin(cells, allowed) & np.isfinite(raw).all(axis=1))
         keys = [name for name in IDENTITY if name in table] if "event" in table else self.features
-        hashes = row_hashes(take({name: table[name] for name in keys}, valid))
-        morphed, factors = self._morph(raw[valid], cells[valid], hashes, shares)
+        hashes = row_hashes(table[name][valid] for name in keys)
+        morphed, factors = self._morph(raw[valid], cells[valid], hashes, region)
         result = {}
         for name, values in zip((*self.features, WEIGHT), (*morphed, factors), strict=True):
             result[name] = np.full(length(table), 0 if name == WEIGHT else np.nan, values.dtype)
             result[name][valid] = values
         return result
 
-    def _morph(self, raw: Floats, origins: Array, hashes: Array, shares: Floats | None) -> tuple[list[Array], Floats]:
-        """Each feature and the weight factor of valid rows. With no `shares`, each stays in its cell."""
-        ensemble, (noise, pick, choice) = self.ensemble, uniforms(hashes, 3)
-        points, members = ensemble.preprocessor.forward(raw, noise), (choice * len(ensemble.members)).astype(int)
-        images, factors = np.empty(raw.shape), np.empty(len(raw))
+    def _morph(self, raw: Floats, origins: Array, hashes: Array, region: str | None) -> tuple[list[Array], Floats]:
+        """Each feature and the weight factor of valid rows. With no `region`, each stays in its cell."""
+        (noise, pick, choice), share = uniforms(hashes, 3), self.reweighted_share
+        morphed, factors, moves = list(raw.T), np.empty(len(raw)), choice >= share
+        if region is not None and share:
+            factors[~moves] = self._reweighted(raw[~moves], origins[~moves], region)
+        if self.ensemble is not None:
+            members = ((choice[moves] - share) / (1 - share) * len(self.ensemble.members)).astype(int)
+            shares = None if region is None else self.shares[region]
+            images, factors[moves] = self._moved(raw[moves], origins[moves], noise[moves], pick[moves], members, shares)
+            morphed = [values.astype(image.dtype) for values, image in zip(morphed, images, strict=True)]
+            for values, image in zip(morphed, images, strict=True):
+                values[moves] = image
+        return morphed, factors
+
+    def _reweighted(self, raw: Floats, origins: Array, region: str) -> Floats:
+        """The weight factors of rows that keep their features."""
+        (reweighter, total), factors = self.reweighters[region], np.empty(len(raw))
+        yields, ratio = total * self.shares[region][reweighter.cells], reweighter.ratio
+        for rows in (slice(start, start + _BATCH) for start in range(0, len(raw), _BATCH)):
+            factors[rows] = yields @ reweighter.weights(ratio.basis(raw[rows]), origins[rows])
+        return np.asarray(factors * ratio.kept[origins], np.float64)
+
+    def _moved(
+        self, raw: Floats, origins: Array, noise: Floats, pick: Floats, members: Array, shares: Floats | None
+    ) -> tuple[list[Array], Floats]:
+        """Each feature and the weight factor of rows that go through their `members` of the flows."""
+        ensemble = self.ensemble
+        assert ensemble is not None
+        points, images, factors = ensemble.preprocessor.forward(raw, noise), np.empty(raw.shape), np.empty(len(raw))
         for member in np.flatnonzero(np.bincount(members)).tolist():
             own = np.flatnonzero(members == member)
             pairs, cells, chances = np.arange(len(own)), origins[own], np.ones(len(own))
@@ -127,27 +170,48 @@ class Model:
         morphed = ensemble.preprocessor.inverse(images) if ensemble.moves else list(raw.T)
         return morphed, factors * self.source_scales[origins]
 
-    def _shares(self, region: str | None) -> Floats | None:
-        """The named signal region's shares, or None for a correction."""
+    def _region(self, region: str | None) -> str | None:
+        """The signal region's name, or None for a correction."""
         if not self.shares:
             return None
         if region is None and len(self.shares) == 1:
             [region] = self.shares
         if region is None or region not in self.shares:
             raise InputError(f"Name one signal region with `region`. {suggest(region or '', self.shares)}")
-        return self.shares[region]
+        return region
 
 
-def model_of(chain: FlowChain, shares: Mapping[str, Floats], yields: Floats) -> Model:
-    """A chain's last flow, with weights that take the data to the predicted yield, or the simulation to the data's.
+def model_of(predictor: Predictor, share: float) -> Model:
+    """A predictor's model, with weights that take the data to the predicted yield, or the simulation to the data's.
 
     Args:
-        chain: The trained flows.
-        shares: For each signal region, the share of its yield in each refined cell.
-        yields: The observed or predicted yield of each refined cell.
+        predictor: The trained members. Of a chain of flows, the model holds the last.
+        share: The reweighted events' share of the prediction.
+
+    Returns:
+        The model.
     """
+    grid, chain = predictor.inputs.grid, predictor.sampler.chain if share < 1 else None
+    shares = {name: each.by_cell(grid.fine.size) for name, each in predictor.yields.items()}
+    reweightings = predictor.reweightings if share else {}
+    return Model(
+        predictor.inputs.features,
+        grid.coarse,
+        grid.fine,
+        chain.fits[-1].ensemble if chain else None,
+        {} if chain and chain.corrects else shares,
+        constants.EVEN_CELL_SHARE,
+        _scales(chain, shares, predictor.cell_yields) if chain else np.empty((0, grid.fine.size)),
+        chain.cell_factors if chain else np.ones(grid.fine.size),
+        {name: (each.reweighter, predictor.yields[name].total.value) for name, each in reweightings.items()},
+        share,
+    )
+
+
+def _scales(chain: FlowChain, shares: Mapping[str, Floats], yields: Floats) -> Floats:
+    """(members, cells): the factors that give each cell its observed or predicted `yields`."""
     grid, ensemble, generator = chain.inputs.grid, chain.fits[-1].ensemble, np.random.default_rng(0)
-    events = as_events(chain.applied, chain.inputs.features, grid.fine)
+    events = Events.of(chain.applied, chain.inputs.features, grid.fine)
     weight = weights(chain.applied) * chain.cell_factors[events.cells]
     scales = np.zeros((len(ensemble.members), grid.fine.size))
     for cell in grid.fine.used if chain.corrects else np.flatnonzero(sum(shares.values())).tolist():
@@ -159,16 +223,7 @@ def model_of(chain: FlowChain, shares: Mapping[str, Floats], yields: Floats) -> 
             for member in range(len(scales)):
                 factors = ensemble.morph(member, points, events.cells[rows], np.full(len(rows), cell))[1]
                 scales[member, cell] = yields[cell] / total / np.average(factors, weights=weight[rows])
-    return Model(
-        chain.inputs.features,
-        grid.coarse,
-        grid.fine,
-        ensemble,
-        {} if chain.corrects else shares,
-        constants.EVEN_CELL_SHARE,
-        scales,
-        chain.cell_factors,
-    )
+    return scales
 
 
 def _numpy_columns(columns: Any, names: tuple[str, ...]) -> Columns:

@@ -1,66 +1,24 @@
 """Perturbations of the samples, as the signed events that they add to the data and to the simulation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from coffea_abcdnn.core.columns import (
-    IDENTITY,
-    WEIGHT,
-    Array,
     Columns,
-    Floats,
     concatenate,
     length,
     scaled,
-    take,
-    weights,
 )
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import SIDES, Nuisance, normalisation, split_side
 from coffea_abcdnn.core.samples import Perturbation, Samples
 from coffea_abcdnn.methods.abcd.normalisation import cell_sums
+from coffea_abcdnn.methods.abcd.signed_events import SignedEvents, added_events, hashed, merged
 from coffea_abcdnn.methods.abcd.target import check_filled, in_cells, needed_columns
 from coffea_abcdnn.methods.abcdnn.inputs import Inputs
-from coffea_abcdnn.methods.abcdnn.randomness import row_hashes, uniforms
 
-__all__ = ["Perturbations", "SignedEvents"]
-
-_HASH = "\0hash"  # a column that no user's can be
-
-
-@dataclass(frozen=True)
-class SignedEvents:
-    """Events with signed weights, in which an event and its varied copy share all random choices.
-
-    Attributes:
-        table: Their features, controls and `weight`.
-        cells: Each one's cell of the refined grid.
-        hashes: A hash of each one's identity.
-    """
-
-    table: Columns
-    cells: Array
-    hashes: Array
-
-    def rows(self, rows: Array) -> "SignedEvents":
-        """The events at these positions."""
-        return SignedEvents(take(self.table, rows), self.cells[rows], self.hashes[rows])
-
-    def uniform(self, stream: int) -> Floats:
-        """A uniform number for each event. Stream 0 decides `thinned`."""
-        return uniforms(self.hashes, stream + 1)[stream]
-
-    def thinned(self, most: float, *, by_cell: bool = False) -> "SignedEvents":
-        """About `most` events at most, in all or in each cell, with weights that make up for the others.
-
-        Thinned events cannot be thinned again.
-        """
-        counts = np.bincount(self.cells)[self.cells] if by_cell else np.full(len(self.cells), len(self.cells))
-        chances = (most / counts).clip(max=1)
-        rows = np.flatnonzero(self.uniform(0) < chances)
-        kept = self.rows(rows)
-        return replace(kept, table=scaled(kept.table, 1 / chances[rows]))
+__all__ = ["Perturbations"]
 
 
 @dataclass(frozen=True)
@@ -74,10 +32,10 @@ class Perturbations:
         nominal_simulation: The simulation as the user gave it, whose rows those of a varied copy may match.
     """
 
-    given: dict[str, Perturbation]
-    mirrored: dict[str, str]
-    systematics: dict[Nuisance, tuple[str, str]]
-    nominal_simulation: Columns | None
+    given: dict[str, Perturbation] = field(default_factory=dict)
+    mirrored: dict[str, str] = field(default_factory=dict)
+    systematics: dict[Nuisance, tuple[str, str]] = field(default_factory=dict)
+    nominal_simulation: Columns | None = None
 
     @classmethod
     def of(cls, samples: Samples, inputs: Inputs) -> "Perturbations":
@@ -104,12 +62,7 @@ class Perturbations:
 
     def added_data(self, key: str, inputs: Inputs) -> SignedEvents | None:
         """What one perturbation adds to the control regions' data, if anything."""
-        added, fine = self.given[key].added, inputs.grid.fine
-        if added is None:
-            return None
-        # A table that names no events is taken as a sample followed by its varied copy.
-        numbers = np.arange(length(added)) % max(1, length(added) // 2)
-        return _merged(in_cells(_hashed(added, numbers, inputs.columns), fine, fine.control), inputs)
+        return added_events(self.given[key].added, inputs.grid.fine, inputs.columns, key)
 
     def added_simulation(self, key: str, inputs: Inputs) -> SignedEvents | None:
         """One perturbation's varied simulation less the nominal one, if they differ.
@@ -120,14 +73,14 @@ class Perturbations:
         if given is None or self.nominal_simulation is None:
             return None
         varied, nominal = (
-            in_cells(_hashed(table, np.arange(length(table)), inputs.columns), grid.fine, grid.fine.used)
+            in_cells(hashed(table, np.arange(length(table)), inputs.columns), grid.fine, grid.fine.used)
             for table in (given, self.nominal_simulation)
         )
         wanted, found = cell_sums(grid, nominal), cell_sums(grid, varied)
         factors = np.divide(wanted, found, out=np.zeros(len(found)), where=found > 0)
         varied = scaled(varied, factors[grid.fine.cells(varied)])
         nominal = scaled(nominal, -1.0 * (found > 0)[grid.fine.cells(nominal)])
-        return _merged(concatenate([varied, nominal]), inputs)
+        return merged(concatenate([varied, nominal]), grid.fine, inputs.columns)
 
 
 def _shift_names(samples: Samples) -> list[str]:
@@ -146,22 +99,3 @@ def _check(key: str, perturbation: Perturbation, inputs: Inputs) -> None:
     if perturbation.simulation is not None and inputs.simulation is not None:
         varied = needed_columns(in_cells(perturbation.simulation, regions, regions.used), inputs.columns, key)
         check_filled(varied, regions, regions.used, key)
-
-
-def _hashed(table: Columns, numbers: Array, names: tuple[str, ...]) -> Columns:
-    """The named columns and weights, with a hash of each event's identity, or of `numbers` if it has none."""
-    # Simulation sometimes gives all its events one number.
-    named = "event" in table and 10 * len(np.unique(table["event"][:1000])) >= min(len(numbers), 1000)
-    hashes = row_hashes({name: table[name] for name in IDENTITY if name in table} if named else {"event": numbers})
-    return {name: np.asarray(table[name]) for name in names} | {WEIGHT: weights(table), _HASH: hashes}
-
-
-def _merged(table: Columns, inputs: Inputs) -> SignedEvents | None:
-    """With the copies of an event that differ only in weight as one row, or None if nothing is left."""
-    whole_row = row_hashes({name: table[name] for name in inputs.columns}) ^ table[_HASH]
-    _, first, inverse = np.unique(whole_row, return_index=True, return_inverse=True)
-    sums = np.bincount(inverse, table[WEIGHT], len(first))
-    left = np.flatnonzero(abs(sums) > 1e-9 * abs(table[WEIGHT][first]))
-    kept = take(table, first[left]) | {WEIGHT: sums[left]}
-    hashes = kept.pop(_HASH)
-    return SignedEvents(kept, inputs.grid.fine.cells(kept), hashes) if len(left) else None

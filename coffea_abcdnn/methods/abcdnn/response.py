@@ -18,7 +18,7 @@ from coffea_abcdnn.core.prediction import Response
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.flow.preprocessor import Preprocessor
 
-__all__ = ["FlowResponse", "ResponseRows", "ScaledArray"]
+__all__ = ["Displacements", "EventResponse", "RowCoordinates", "ScaledArray", "tail_favour"]
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,10 @@ class ScaledArray:
 
 
 @dataclass(frozen=True)
-class ResponseRows:
-    """A sample of a signal region's predicted events, which all its responses share.
+class RowCoordinates:
+    """Where a sample of predicted events lies in the flow's coordinates. All responses of a region share it.
 
     Attributes:
-        table: Their features, controls, and weights n in events.
         features: The names of the flow's features, in its order.
         points: t, as (events, features).
         preprocessor: The map from t to the features.
@@ -52,24 +51,38 @@ class ResponseRows:
         step: h.
     """
 
-    table: Columns
     features: tuple[str, ...]
     points: Array
     preprocessor: Preprocessor
     metric: Floats
     step: float
 
-    def moved(self, steps: Floats) -> Columns:
-        """The table, with the events at t + `steps`."""
-        return self.table | dict(zip(self.features, self.preprocessor.inverse(self.points + steps), strict=True))
+
+@dataclass(frozen=True)
+class Displacements:
+    """δt of each of the events at `coordinates`, as (events, features) `moves`."""
+
+    coordinates: RowCoordinates
+    moves: ScaledArray
+
+    def crossings(self, table: Columns, binning: Binning) -> list[tuple[Array, Floats]]:
+        """The bins and signed weights of the central difference, for rows of `table` whose two ends differ in bin."""
+        own, moves = self.coordinates, self.moves.numbers()
+        lengths = np.linalg.norm(moves @ own.metric, axis=1)
+        steps = moves * (own.step / lengths.clip(min=1e-300))[:, None]
+        ends = (zip(own.features, own.preprocessor.inverse(own.points + each), strict=True) for each in (steps, -steps))
+        ahead, behind = (binning.index(table | dict(end)) for end in ends)
+        crossed = np.flatnonzero(ahead != behind)
+        flux = (weights(table) * lengths / (2 * own.step))[crossed]
+        return [(ahead[crossed], flux), (behind[crossed], -flux)]
 
 
 @dataclass(frozen=True)
-class FlowResponse(Response):
+class EventResponse(Response):
     """The response to one perturbation.
 
     Attributes:
-        rows: The predicted events that it acts on.
+        table: The sample of predicted events that it acts on. Rows that move have the weights n, in events.
         yield_change: The change of the yield.
         weight_changes: δn.
         displacements: δt, or None if no event moves.
@@ -77,10 +90,10 @@ class FlowResponse(Response):
         factor: A factor on the whole response.
     """
 
-    rows: ResponseRows
+    table: Columns
     yield_change: float
     weight_changes: ScaledArray
-    displacements: ScaledArray | None
+    displacements: Displacements | None
     arrivals: Columns | None
     factor: float = 1.0
 
@@ -89,13 +102,13 @@ class FlowResponse(Response):
         """The change of the yield, in events."""
         return self.factor * self.yield_change
 
-    def mirrored(self) -> "FlowResponse":
+    def mirrored(self) -> "EventResponse":
         """The response to the opposite perturbation. It takes no further storage."""
         return replace(self, factor=-self.factor)
 
     def change(self, binning: Binning) -> Template:
         """δN in each bin, with the Σw² of the rows that make it as its variance."""
-        index, changes = binning.index(self.rows.table), self.weight_changes.numbers()
+        index, changes = binning.index(self.table), self.weight_changes.numbers()
         arrived = self.arrivals if self.arrivals is not None and length(self.arrivals) else None
         # Half precision must not change the total.
         missing = self.yield_change - changes.sum() - (0 if arrived is None else weights(arrived).sum())
@@ -103,17 +116,16 @@ class FlowResponse(Response):
         if arrived is not None:
             parts.append((binning.index(arrived), weights(arrived)))
         if self.displacements is not None:
-            parts += self._crossings(binning, self.displacements.numbers())
+            parts += self.displacements.crossings(self.table, binning)
         bins, weight = map(np.concatenate, zip(*parts, strict=True))
         values, variances = (np.bincount(bins, each, binning.size).astype(np.float64) for each in (weight, weight**2))
         return Template(binning.edges, values, variances).scaled(self.factor)
 
-    def _crossings(self, binning: Binning, displacements: Floats) -> list[tuple[Array, Floats]]:
-        """The bins and signed weights of the central difference, for events whose two ends lie in different bins."""
-        rows = self.rows
-        lengths = np.linalg.norm(displacements @ rows.metric, axis=1)
-        steps = displacements * (rows.step / lengths.clip(min=1e-300))[:, None]
-        ahead, behind = binning.index(rows.moved(steps)), binning.index(rows.moved(-steps))
-        crossed = np.flatnonzero(ahead != behind)
-        flux = (weights(rows.table) * lengths / (2 * rows.step))[crossed]
-        return [(ahead[crossed], flux), (behind[crossed], -flux)]
+
+def tail_favour(points: Array) -> Floats:
+    """1/√n for each of the (events, features) `points`, where n events lie beyond it in its most extreme feature.
+
+    A search looks in the tails, so a sample drawn with these chances has more rows there.
+    """
+    ranks = points.argsort(axis=0, kind="stable").argsort(axis=0) + 0.5
+    return np.asarray(np.minimum(ranks, len(points) - ranks).min(axis=1) ** -0.5, np.float64)

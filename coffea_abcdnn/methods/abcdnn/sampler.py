@@ -9,11 +9,12 @@ import numpy as np
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, take
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.ensemble import FlowEnsemble
+from coffea_abcdnn.flow.events import Events
+from coffea_abcdnn.methods.abcd.controls import ControlValues
 from coffea_abcdnn.methods.abcd.normalisation import Normalisation
+from coffea_abcdnn.methods.abcd.randomness import assign, drawn_cells
 from coffea_abcdnn.methods.abcd.target import labels
-from coffea_abcdnn.methods.abcdnn.chain import FlowChain, as_events
-from coffea_abcdnn.methods.abcdnn.controls import ControlValues
-from coffea_abcdnn.methods.abcdnn.randomness import assign
+from coffea_abcdnn.methods.abcdnn.chain import FlowChain
 from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape, VariedEvents
 
 __all__ = ["Flows", "Sampler"]
@@ -66,7 +67,7 @@ class Sampler:
 
     def __init__(self, chain: FlowChain) -> None:
         self.chain, self._ensembles, self._grid = chain, [fit.ensemble for fit in chain.fits], chain.inputs.grid.fine
-        self.source = as_events(chain.source, chain.inputs.features, self._grid)
+        self.source = Events.of(chain.source, chain.inputs.features, self._grid)
         self.controls = ControlValues(self._grid, chain.source)
         self.members, self.moves = len(self._ensembles[0].members), self._ensembles[0].moves
         self._generator = np.random.default_rng((*chain.seed, 0, 0))
@@ -158,8 +159,7 @@ class Sampler:
             table = dict(zip(features, self._ensembles[-1].preprocessor.inverse(points), strict=True))
         else:
             table = {name: self.chain.source[name][rows] for name in features}
-            running = abs(weight).reshape(-1, len(rows)).cumsum(axis=0)
-            cells = np.flatnonzero(shares)[(running[:-1] < pick * running[-1]).sum(axis=0)]
+            cells = drawn_cells(np.flatnonzero(shares), weight.reshape(-1, len(rows)), pick)
         own = {name: self.chain.source[name][rows] for name in self._grid.edges}
         table |= self.controls(own, cells, np.modf(pick * 2**16)[0])
         return {**table, WEIGHT: (np.bincount(pairs, weight, len(rows)) / weight.sum()).astype(np.float32)}

@@ -2,17 +2,9 @@
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, Columns, Floats, length, scramble
+from coffea_abcdnn.core.columns import Array, Floats, scramble
 
-__all__ = ["assign", "row_hashes", "uniforms"]
-
-
-def row_hashes(keys: Columns) -> Array:
-    """A 64-bit hash of each row's values."""
-    state = np.zeros(length(keys), np.uint64)
-    for values in keys.values():
-        state = scramble(state ^ np.asarray(values, np.float64).view(np.uint64))
-    return state
+__all__ = ["assign", "drawn_cells", "uniforms"]
 
 
 def uniforms(hashes: Array, count: int) -> list[Floats]:
@@ -42,3 +34,9 @@ def assign(shares: Floats, pick: Floats, even_share: float, *, one_cell: bool = 
     chances = (1 - even_share) * shares[cells] / shares.sum() + even_share / len(cells)
     chosen = np.searchsorted(np.cumsum(chances)[:-1], pick)
     return rows, cells[chosen], chances[chosen]
+
+
+def drawn_cells(cells: Array, parts: Array, pick: Floats) -> Array:
+    """One of `cells` for each event, in proportion to its (cells, events) weights `parts`. `pick` is uniform."""
+    running = abs(parts).cumsum(axis=0)
+    return np.asarray(cells[(running[:-1] < pick * running[-1]).sum(axis=0)])

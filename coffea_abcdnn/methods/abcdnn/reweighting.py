@@ -1,0 +1,138 @@
+"""The member that only reweights: real control-region events, with weights from the cells' density ratios."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
+from coffea_abcdnn.core.covariance import eigen_variations
+from coffea_abcdnn.core.nuisance import EXTRAPOLATION, Shift
+from coffea_abcdnn.core.prediction import Shape
+from coffea_abcdnn.core.template import Binning, Template
+from coffea_abcdnn.flow import constants
+from coffea_abcdnn.flow.reweighter import Reweighter, overlap
+from coffea_abcdnn.methods.abcd.classifier import CellClassifier
+from coffea_abcdnn.methods.abcd.controls import ControlValues
+from coffea_abcdnn.methods.abcd.normalisation import Normalisation
+from coffea_abcdnn.methods.abcd.randomness import drawn_cells
+from coffea_abcdnn.methods.abcd.target import labels
+from coffea_abcdnn.methods.abcdnn.response import EventResponse, ScaledArray, tail_favour
+
+__all__ = ["ReweightedShape", "Reweighting"]
+
+
+@dataclass(frozen=True)
+class ReweightedShape(Shape):
+    """Real events with new weights, and variations of those weights.
+
+    Attributes:
+        table: The events, at a total weight of 1.
+        rows: A sample of them, which carries the variations.
+        statistical: (replicas, rows): the change of their weights in each bootstrap replica, scaled up to all events.
+        extrapolation: The same, for each draw from the prior.
+    """
+
+    table: Columns
+    rows: Array
+    statistical: ScaledArray
+    extrapolation: ScaledArray
+
+    def events(self) -> Columns:
+        """Each source event once."""
+        return self.table
+
+    def template(self, binning: Binning) -> Template:
+        """The histogram at unit area. Its bin variances are the events' own Σw²."""
+        index, weight = binning.index(self.table), weights(self.table)
+        values, variances = (np.bincount(index, w, binning.size).astype(np.float64) for w in (weight, weight**2))
+
+        def covariance(changes: ScaledArray) -> Floats:
+            shifts = np.array([np.bincount(index[self.rows], each, binning.size) for each in changes.numbers()])
+            shifts -= np.outer(shifts.sum(axis=1), values / values.sum())
+            return np.asarray(shifts.T @ shifts / len(shifts), np.float64)
+
+        modes, rest = eigen_variations(covariance(self.extrapolation))
+        shapes = {EXTRAPOLATION.component(rank): Shift.symmetric(mode) for rank, mode in enumerate(modes)}
+        replicas = len(self.statistical.values)
+        return Template(binning.edges, values, variances + rest, shapes, {}, covariance(self.statistical), replicas)
+
+
+class Reweighting:
+    """Predicts one region by reweighting.
+
+    Attributes:
+        reweighter: The weights for the region's refined cells.
+        overlap: From 1, where the pooled control regions reach the region with even weights, to 0.
+        pooled: The factors on the source events' weights if all control cells count alike.
+    """
+
+    def __init__(self, classifier: CellClassifier, normalisation: Normalisation, seed: Sequence[int]) -> None:
+        """For the region with this `normalisation`. `seed` is of the variations and of the controls' values."""
+        fit, self._classifier, self._normalisation = classifier.fit, classifier, normalisation
+        self._generator = np.random.default_rng(seed)
+        self._controls = ControlValues(classifier.grid.fine, classifier.table)
+        self.reweighter = Reweighter.of(fit, normalisation.cells, constants.MISMODELLING)
+        pooled = Reweighter.of(fit, normalisation.cells, 0).weights(fit.functions, fit.events.cells)
+        self.pooled: Floats = normalisation.shares @ pooled
+        self.overlap = overlap(self.pooled)
+
+        by_cell = self.reweighter.weights(fit.functions, fit.events.cells) * fit.events.weights
+        self._table = self._predicted(classifier.table, by_cell) | labels(classifier.table)
+        self._set_sample(by_cell)
+
+    def shape(self) -> ReweightedShape:
+        """The region's events, with their statistical and extrapolation variations."""
+        fit, own, generator = self._classifier.fit, self._normalisation, self._generator
+        replicas = fit.bootstrap(constants.BOOTSTRAP_REPLICAS, generator)
+        share_changes = generator.normal(size=(len(replicas), len(own.statistical))) @ own.statistical
+        draws = fit.prior_draws(constants.PRIOR_DRAWS, generator)
+        both_ways = np.outer(np.resize([1, -1], len(draws)), own.extrapolation)
+        statistical, extrapolation = (
+            ScaledArray.of(np.array(list(map(self._weight_changes, *each))))
+            for each in ((replicas, share_changes), (draws, both_ways))
+        )
+        return ReweightedShape(self._table, self._rows, statistical, extrapolation)
+
+    def responses(self) -> Mapping[str, EventResponse]:
+        """The response to each perturbation that the normalisation responds to, by its key."""
+        own, classifier, results = self._normalisation, self._classifier, {}
+        sample = take(self._table, self._rows)
+        for key, yield_changes in own.responses.items():
+            parameters, arrivals, arrived = 0 * classifier.fit.ratio.parameters, None, np.zeros(len(own.cells))
+            if change := classifier.change(key):
+                ratio, added, parameters = classifier.fit.ratio, change.events, change.parameters
+                by_cell = self.reweighter.weights(ratio.basis(added.points), added.cells)
+                by_cell *= added.weights * ratio.kept[added.cells] * own.total.value
+                arrivals, arrived = self._predicted(change.table, by_cell), by_cell.sum(axis=1) * own.shares
+            changes = own.total.value * self._weight_changes(parameters, (yield_changes - arrived) / own.total.value)
+            results[key] = EventResponse(sample, float(yield_changes.sum()), ScaledArray.of(changes), None, arrivals)
+        return results
+
+    def _predicted(self, source: Columns, by_cell: Floats) -> Columns:
+        """The `source` events' features, with the sum of their (cells, events) weights, and controls in the region."""
+        parts = self._normalisation.shares[:, None] * by_cell
+        pick, noise = self._generator.random((2, length(source)))
+        cells = drawn_cells(self._normalisation.cells, parts, pick)
+        table = {name: source[name] for name in self._classifier.features} | self._controls(source, cells, noise)
+        return table | {WEIGHT: parts.sum(axis=0).astype(np.float32)}
+
+    def _set_sample(self, by_cell: Floats) -> None:
+        """Choose the rows that carry changes, favouring large weights and the tails, and prepare their derivatives."""
+        fit, weight = self._classifier.fit, abs(weights(self._table))
+        favour = weight * tail_favour(fit.events.points)
+        chances = (constants.RESPONSE_ROWS * favour / favour.sum()).clip(max=1)
+        self._rows = np.flatnonzero(self._generator.random(len(chances)) < chances)
+        self._functions = fit.functions[:, self._rows]
+        sample = by_cell[:, self._rows] / chances[self._rows]
+        self._sample_weights = sample / sample.sum(axis=1, keepdims=True)
+        self._sources = self.reweighter.sources(self._functions)
+
+    def _weight_changes(self, parameters: Array, share_changes: Floats) -> Floats:
+        """δw = Σₖ wₖ [sₖ (δ ln wₖ − ⟨δ ln wₖ⟩) + δsₖ] of the sample, under δΘ and changes δs of the cells' shares."""
+        logits, own = parameters @ self._functions, self._sample_weights
+        logs = logits[self.reweighter.cells] - np.einsum(
+            "kcn,cn->kn", self._sources, logits[self.reweighter.ratio.control]
+        )
+        logs = logs - (logs * own).sum(axis=1, keepdims=True)
+        return np.asarray(self._normalisation.shares @ (own * logs) + share_changes @ own, np.float64)
