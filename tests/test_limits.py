@@ -165,6 +165,17 @@ def test_a_folder_of_cards_keeps_a_foreign_report_and_loses_its_limits_with_its_
     assert (tmp_path / "report.html").read_text() == "mine"
 
 
+def test_a_signal_in_sparse_or_ill_measured_bins_gets_a_caution(tmp_path):
+    prediction = template([900, 40, 2], [900, 2500, 1])
+    shapes = {"bulk": [90, 0, 0.01], "vague": [0, 30, 0], "tail": [0, 0, 5]}
+    signals = {name: template(values) for name, values in shapes.items()}
+    write_fit([replace(CHANNEL, prediction=prediction, backgrounds={}, signals=signals)], tmp_path)
+    _, few, vague = write_limits(tmp_path).notes
+    assert few.startswith("tail: The signal's bins expect fewer than 5 background events")
+    assert vague.startswith("vague: In some of the signal's bins the prediction's statistical error exceeds")
+    assert "Use wider bins" in (tmp_path / "signals/vague/datacard.txt").read_text().splitlines()[0]
+
+
 def test_one_hypothesis_or_a_misspelling_writes_nothing(tmp_path):
     folder = publish_search(tmp_path)
     before = sorted(folder.rglob("*"))

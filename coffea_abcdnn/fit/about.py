@@ -1,5 +1,6 @@
 """about.json: what a reader needs to know of a fit, and a pyhf workspace cannot hold."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from coffea_abcdnn.core.nuisance import Scope
 from coffea_abcdnn.core.template import Binning, Unrolled
 from coffea_abcdnn.validation.assessment import Label
 
-__all__ = ["LIMIT_FILES", "About", "Axis", "Origin", "Pruned", "Verdict", "read_about", "write_about"]
+__all__ = ["LIMIT_FILES", "About", "Axis", "Origin", "Pruned", "Verdict", "joint_remarks", "read_about", "write_about"]
 
 LIMIT_FILES = ("fit/limits.json", "fit/statistics.json", "fit/figures", "fit/report.html")
 """What `abcdnn limit` adds to a folder. Whatever replaces that folder's workspaces must remove them."""
@@ -136,6 +137,20 @@ class About(_Record):
             for run, each in self.validation.items()
             if each.verdict != "passed"
         ]
+
+
+def joint_remarks(signals: Mapping[str, About]) -> list[str]:
+    """Give each remark on a scan once.
+
+    Args:
+        signals: What is known of each hypothesis, by its name.
+
+    Returns:
+        The remarks. One that holds for only some hypotheses starts with their names.
+    """
+    remarks = dict.fromkeys(remark for about in signals.values() for remark in about.remarks)
+    holders = {remark: [name for name, about in signals.items() if remark in about.remarks] for remark in remarks}
+    return [f"{', '.join(names)}: " * (len(names) < len(signals)) + remark for remark, names in holders.items()]
 
 
 def write_about(about: About, folder: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from coffea_abcdnn import storage
 from coffea_abcdnn.fit.about import LIMIT_FILES, About, Origin, Pruned, write_about
+from coffea_abcdnn.fit.cautions import cautions
 from coffea_abcdnn.fit.datacard import ShapesFiles, datacard
 from coffea_abcdnn.fit.model import Channel, build_model, identifier
 from coffea_abcdnn.fit.workspace import workspace
@@ -52,10 +53,11 @@ def stage_fit(
     for name in seen or [""]:
         chosen = [channel.for_signal(name) for channel in channels]
         place = folder / "signals" / storage.file_name(name) if name and len(names) > 1 else folder
-        own = {"signal": name or None, "remarks": [*about.remarks, *unseen], **(signals or {}).get(name, {})}
-        model, described = build_model(chosen), about.model_copy(update=own | _described(chosen))
+        doubts = cautions(model := build_model(chosen))
+        own = {"signal": name or None, "remarks": [*about.remarks, *unseen, *doubts], **(signals or {}).get(name, {})}
+        described = about.model_copy(update=own | _described(chosen))
         shapes.write(model, place / "shapes.root")
-        storage.write_bytes(place / "datacard.txt", datacard(model, described.warnings).encode())
+        storage.write_bytes(place / "datacard.txt", datacard(model, [*described.warnings, *doubts]).encode())
         storage.write_bytes(place / WORKSPACE, json.dumps(workspace(model), allow_nan=False).encode())
         write_about(described, place)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from coffea_abcdnn import storage
 from coffea_abcdnn.core.nuisance import source_label
-from coffea_abcdnn.fit.about import About, Verdict
+from coffea_abcdnn.fit.about import About, Verdict, joint_remarks
 from coffea_abcdnn.fit.hypotheses import hypotheses
 from coffea_abcdnn.fit.strength import POI, moments
 from coffea_abcdnn.plots.scan import cross_section_unit
@@ -55,7 +55,7 @@ def overview_page(folder: Path, name: str) -> str:
         "blind": blind,
         "verdict": verdict,
         "explanation": explanation,
-        "remarks": dict.fromkeys(remark for each in abouts.values() for remark in each.remarks),
+        "remarks": joint_remarks(abouts),
         "verdicts": _verdict_table(about.validation, folder),
         "yields": _yield_table(workspace, blind),
         "signals": _signal_table(workspaces, abouts),

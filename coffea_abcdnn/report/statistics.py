@@ -13,6 +13,7 @@ from rich.text import Text
 from coffea_abcdnn import plots, storage
 from coffea_abcdnn.core.nuisance import source_label
 from coffea_abcdnn.fit import Measurement, Review
+from coffea_abcdnn.fit.about import joint_remarks
 from coffea_abcdnn.fit.inference import PLACEHOLDER_NOTE, limit_text
 from coffea_abcdnn.fit.model import PLACEHOLDER
 from coffea_abcdnn.plots.scan import cross_section_unit
@@ -54,7 +55,7 @@ class Statistics:
     @property
     def notes(self) -> list[str]:
         """What the numbers rest on."""
-        notes = dict.fromkeys(remark for each in self.limits.values() for remark in each.about.remarks)
+        notes = joint_remarks({name: each.about for name, each in self.limits.items()})
         blind = any(each.asimov for each in self.limits.values())
         placeholder = any(each.signals == (PLACEHOLDER,) for each in self.limits.values())
         return [
