@@ -1,0 +1,115 @@
+"""Events that the user's own Runner or `apply_to_fileset` hands over, made like those that a run reads itself."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import awkward as ak
+
+from coffea_abcdnn.core.columns import IDENTITY, SELECTED, is_weight
+from coffea_abcdnn.extraction.branches import ColumnNames
+from coffea_abcdnn.extraction.chunks import Chunk, chunk_of, with_identity
+from coffea_abcdnn.extraction.datasets import Dataset, requests
+from coffea_abcdnn.extraction.files import SKIM_FACTOR, described
+from coffea_abcdnn.extraction.listing import locate
+from coffea_abcdnn.extraction.processor import UserProcessor, flattened_weights
+
+__all__ = ["Returned", "in_partitions", "is_lazy", "wanted_output"]
+
+R = TypeVar("R")
+
+_PARTITION_BITS = 32
+
+
+class Returned(UserProcessor):
+    """Stands in for a processor that has already run, with its `output`."""
+
+    def __init__(self, output: Mapping[str, Any]) -> None:
+        self._output, self.by_name = output, False
+
+    def __call__(self, events: ak.Array) -> Mapping[str, Any]:
+        return self._output
+
+
+def is_lazy(events: Any) -> bool:
+    """Whether these are dask-awkward events."""
+    return hasattr(events, "npartitions")
+
+
+def wanted_output(processor: UserProcessor, events: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the `names` that a processor returns, with its mask, event numbers and weights. Nothing is computed."""
+    output = processor(events)
+    further = () if processor.by_name else (SELECTED, *IDENTITY)
+    found = {name: output[name] for name in (*names, *further) if name in output and not is_weight(name)}
+    return found if processor.by_name else found | flattened_weights(output)
+
+
+def in_partitions(
+    function: Callable[[ak.Array, Chunk, Mapping[str, Any]], R],
+    output_of: Callable[[Any], Mapping[str, Any]],
+    events: Any,
+    dataset: Dataset,
+    ranks: Mapping[str, int],
+) -> list[Any]:
+    """Run a function on the user's events, eager or lazy.
+
+    Args:
+        function: Takes concrete events with their identity and file's columns, their chunk, and `output_of` them.
+        output_of: Runs the user's code. It sees the dataset's metadata, as it does in a run.
+        events: One chunk of NanoEvents, or a whole dataset as a dask-awkward array.
+        dataset: What they belong to. Its files need not be opened.
+        ranks: Its files' ranks, by URL.
+
+    Returns:
+        The function's result in a list, or a `dask.delayed` one for each partition.
+    """
+    given = dict(ak.parameters(events).get("metadata") or {})
+    metadata = given | dict(dataset.metadata)
+    names = [name for field in events.fields for name in (field, *_members(events, field))]
+    url = locate(given["filename"], Path.cwd()) if "filename" in given else ""
+    file = described(requests(dataset, None)[0], None, 1, ColumnNames(names), lambda name: _is_integer(events, name))
+    chunk = chunk_of(dataset, replace(file, url=url), 0, 0, ranks.get(url, min(ranks.values())))
+    needed = filter(None, (file.weight, SKIM_FACTOR, *file.identity.values(), *chunk.weight_columns.values()))
+    found = filter(None, map(ColumnNames(names).find, needed))
+    columns = {name: _column(events, name) for name, _ in found}
+    events = ak.with_parameter(events, "metadata", metadata)
+    if not is_lazy(events):
+        chunk = replace(chunk, start=(start := given.get("entrystart", 0)), stop=start + len(events))
+        events = with_identity(events, ColumnNames(columns), columns.__getitem__, chunk)
+        return [function(events, chunk, output_of(events))]
+    import dask
+
+    own = ak.zip({**columns, "": ak.local_index(events, axis=0)}, depth_limit=1).to_delayed()
+    outputs = ak.zip(dict(output_of(events)), depth_limit=1).to_delayed()
+    call = dask.delayed(_OnPartition(function, chunk), name=f"abcdnn-{dask.base.tokenize(own[0], outputs[0], dataset.key)}")
+    return [call(number, *pair) for number, pair in enumerate(zip(own, outputs, strict=True))]
+
+
+class _OnPartition:
+    def __init__(self, function: Callable[[ak.Array, Chunk, Mapping[str, Any]], Any], chunk: Chunk) -> None:
+        self._function, self._chunk = function, chunk
+
+    def __call__(self, number: int, columns: ak.Array, output: ak.Array) -> Any:
+        # A partition does not know its file, so its number keeps invented event numbers apart.
+        start = number << _PARTITION_BITS
+        chunk = replace(self._chunk, start=start, stop=start + len(columns))
+        events = with_identity(columns, ColumnNames(columns.fields), columns.__getitem__, chunk)
+        return self._function(events, chunk, {name: output[name] for name in output.fields})
+
+
+def _members(events: Any, field: str) -> list[str]:
+    return [f"{field}.{member}" for member in _form(events).content(field).fields]
+
+
+def _form(events: Any) -> Any:
+    form = events.form if is_lazy(events) else events.layout.form
+    return form if form.is_record else form.content
+
+
+def _column(events: Any, name: str) -> Any:
+    return events[name] if name in events.fields else events[tuple(name.split(".", 1))]
+
+
+def _is_integer(events: Any, name: str) -> bool:
+    return "int" in getattr(_column(events, name).layout.form, "primitive", "")
