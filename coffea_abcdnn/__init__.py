@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from coffea_abcdnn.result import Result
     from coffea_abcdnn.search import Search, combine
     from coffea_abcdnn.workflow.config import Config
+    from coffea_abcdnn.workflow.plugin import Collector
     from coffea_abcdnn.workflow.runs import apply_model, extract, run
 
 __all__ = [
     "Binning",
+    "Collector",
     "Config",
     "GridMethod",
     "Hemispheres",
@@ -56,6 +58,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that importing the package costs neither coffea nor torch.
 _HOMES = {
     "Binning": "core.template",
+    "Collector": "workflow.plugin",
     "Config": "workflow.config",
     "GridMethod": "methods",
     "Hemispheres": "hemispheres",

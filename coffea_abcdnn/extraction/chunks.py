@@ -20,7 +20,7 @@ from coffea_abcdnn.extraction.files import InputFile, UnreadableFile
 from coffea_abcdnn.extraction.processor import BRANCHES, flat
 from coffea_abcdnn.extraction.shipping import UserCode
 
-__all__ = ["Chunk", "chunks_of", "identity", "read_chunk"]
+__all__ = ["Chunk", "chunk_of", "chunks_of", "identity", "read_chunk", "with_identity"]
 
 R = TypeVar("R")
 
@@ -60,15 +60,21 @@ class Chunk:
 def chunks_of(
     dataset: Dataset, size: int, ranks: Mapping[tuple[str, str | None], int], schema: UserCode | None
 ) -> Iterator[Chunk]:
-    """Nearly equal ranges of at most `size` entries. `ranks` are by URL and tree. A file with no events has none."""
-    columns = {key: name for at, each in dataset.systematics.items() for key, name in each.weight_columns(at).items()}
-    shared = (dataset.key, dataset.metadata, bool(dataset.xsec), bool(dataset.settings.event_numbers), columns, schema)
+    """Nearly equal ranges of at most `size` entries, with the `ranks` of `file_ranks`. An empty file has none."""
     for file in dataset.read_files:
-        rank = 0 if "run" in file.identity else ranks[file.url, file.tree]
+        rank = ranks.get((file.url, file.tree)) or ranks.get((file.url, None), 0)
         for first, end in file.ranges:
             count = -(-(end - first) // max(size, file.least_chunk))
             for start, stop in itertools.pairwise(first + (end - first) * i // max(count, 1) for i in range(count + 1)):
-                yield Chunk(file, start, stop, rank, *shared)
+                yield chunk_of(dataset, file, start, stop, rank, schema)
+
+
+def chunk_of(
+    dataset: Dataset, file: InputFile, start: int, stop: int, rank: int, schema: UserCode | None = None
+) -> Chunk:
+    columns = {key: name for at, each in dataset.systematics.items() for key, name in each.weight_columns(at).items()}
+    numbers, rank = bool(dataset.settings.event_numbers), 0 if "run" in file.identity else rank
+    return Chunk(file, start, stop, rank, dataset.key, dataset.metadata, bool(dataset.xsec), numbers, columns, schema)
 
 
 def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:
@@ -130,14 +136,14 @@ def _open(chunk: Chunk) -> Iterator[ak.Array]:
             tree, entries = opened[file.tree], {"entry_start": chunk.start, "entry_stop": chunk.stop}
             metadata |= {"treename": file.tree, "fileuuid": str(opened.file.uuid)}
             events = _nanoevents("from_root", opened, chunk, metadata, treepath=file.tree, **entries)
-            yield _completed(events, tree_columns(tree), lambda name: tree[name].array(**entries), chunk)
+            yield with_identity(events, tree_columns(tree), lambda name: tree[name].array(**entries), chunk)
     else:
         from coffea_abcdnn.extraction.parquet import open_parquet
 
         with open_parquet(file.url, chunk.start, chunk.stop) as rows:
             events = _nanoevents("from_parquet", rows, chunk, metadata, entry_stop=size)
             names = ColumnNames(rows.schema_arrow.names)
-            yield _completed(events, names, lambda name: ak.from_arrow(rows.read([name])[0]), chunk)
+            yield with_identity(events, names, lambda name: ak.from_arrow(rows.read([name])[0]), chunk)
 
 
 def _nanoevents(reader: str, source: Any, chunk: Chunk, metadata: dict[str, Any], **options: Any) -> ak.Array:
@@ -163,7 +169,7 @@ def _named_schema(name: str) -> type:
     raise InputError(f"coffea has no schema {name!r}. {suggest(name, known)} Name your own as file.py:Name.")
 
 
-def _completed(events: ak.Array, names: ColumnNames, read: Callable[[str], ak.Array], chunk: Chunk) -> ak.Array:
+def with_identity(events: ak.Array, names: ColumnNames, read: Callable[[str], ak.Array], chunk: Chunk) -> ak.Array:
     """With an identity for each event, and with the file's own columns at hand."""
 
     def checked(name: str) -> ak.Array:

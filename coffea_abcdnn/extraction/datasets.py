@@ -13,11 +13,14 @@ from coffea_abcdnn.config.reading import explain
 from coffea_abcdnn.config.samples import SIMULATED, Role, Sample
 from coffea_abcdnn.config.systematics import Systematic
 from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.nuisance import SIDES
 from coffea_abcdnn.extraction.files import GENERATOR_WEIGHTS, InputFile, Request, UnreadableFile, inspect, whole_digest
 from coffea_abcdnn.extraction.listing import ListedFile, listed_datasets
 from coffea_abcdnn.extraction.pool import Pool
 
-__all__ = ["Dataset", "FilesetMetadata", "find_datasets"]
+__all__ = ["Dataset", "FilesetMetadata", "file_ranks", "find_datasets", "list_datasets", "requests", "shifted_datasets"]
+
+_FIRST_RANKS = {"simulation": 1_000_000, "background": 2_000_000, "signal": 3_000_000}
 
 
 class FilesetMetadata(BaseModel):
@@ -100,17 +103,22 @@ class Dataset:
             raise InputError(f"No file of {self.name!r} can be read. {error}")
 
 
-def find_datasets(config: AnalysisSettings, pool: Pool) -> list[Dataset]:
-    """Expand globs and filesets, and open each file once."""
+def list_datasets(config: AnalysisSettings) -> list[Dataset]:
+    """Expand globs and filesets. No file is opened."""
     datasets = [dataset for name in config.samples for dataset in _listed(name, config)]
     if not any(dataset.role == "data" for dataset in datasets):
         raise InputError("No sample has `role: data`.")
     _check_eras(datasets, config)
     _check_cross_sections(datasets, config)
-    datasets = _with_systematics(datasets, config)
+    return _with_systematics(datasets, config)
+
+
+def find_datasets(config: AnalysisSettings, pool: Pool) -> list[Dataset]:
+    """List the datasets, and open each file once."""
+    datasets = list_datasets(config)
     columns = (*config.features, *config.regions, *config.categories) if config.processor is None else None
-    requests = [request for dataset in datasets for request in _requests(dataset, columns)]
-    found, opened = iter(list(pool.map(inspect, requests, "Opening files"))), []
+    asked = [request for dataset in datasets for request in requests(dataset, columns)]
+    found, opened = iter(list(pool.map(inspect, asked, "Opening files"))), []
     for dataset in datasets:
         results = list(zip(dataset.listed, found, strict=False))
         for listed, result in results:
@@ -121,7 +129,34 @@ def find_datasets(config: AnalysisSettings, pool: Pool) -> list[Dataset]:
     return opened
 
 
-def _requests(dataset: Dataset, columns: tuple[str, ...] | None) -> list[Request]:
+def shifted_datasets(datasets: Sequence[Dataset]) -> list[Dataset]:
+    """A further pass over a dataset for each side of each of its systematics with `shift`."""
+    return [
+        dataset.shifted(name + side)
+        for dataset in datasets
+        for name, systematic in dataset.systematics.items()
+        for side in (SIDES if systematic.shift else ())
+    ]
+
+
+def file_ranks(datasets: Sequence[Dataset]) -> dict[tuple[str, str], dict[tuple[str, str | None], int]]:
+    """By sample and dataset, the rank of each listed URL and tree.
+
+    Files are ranked within a role, from its own first rank, so that a new signal leaves the data as they are.
+    """
+    groups: dict[tuple[int, str | None], list[Dataset]] = {}
+    for dataset in datasets:
+        groups.setdefault((_FIRST_RANKS.get(dataset.role, 0), dataset.settings.shift), []).append(dataset)
+    ranks = {}
+    for (first, _), group in groups.items():
+        files = sorted({(file.url, file.tree or "") for dataset in group for file in dataset.listed})
+        places = {(url, tree or None): rank for rank, (url, tree) in enumerate(files, first)}
+        ranks |= {each.key[:2]: {(f.url, f.tree): places[f.url, f.tree] for f in each.listed} for each in group}
+    return ranks
+
+
+def requests(dataset: Dataset, columns: tuple[str, ...] | None) -> list[Request]:
+    """How to read each file of a dataset, which must have these `columns`, if any are given."""
     sample, schema = dataset.settings, dataset.settings.schema_name
     usual = (*GENERATOR_WEIGHTS, "weight") if dataset.simulated or dataset.xsec else ("weight",)
     name = schema.__name__ if isinstance(schema, type) else schema

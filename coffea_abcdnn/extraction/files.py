@@ -13,7 +13,16 @@ from coffea_abcdnn.extraction.branches import ColumnNames, tree_columns
 from coffea_abcdnn.extraction.listing import MAGIC, ListedFile
 from coffea_abcdnn.storage import filesystem
 
-__all__ = ["GENERATOR_WEIGHTS", "SKIM_FACTOR", "InputFile", "Request", "UnreadableFile", "inspect", "whole_digest"]
+__all__ = [
+    "GENERATOR_WEIGHTS",
+    "SKIM_FACTOR",
+    "InputFile",
+    "Request",
+    "UnreadableFile",
+    "described",
+    "inspect",
+    "whole_digest",
+]
 
 GENERATOR_WEIGHTS = ("genWeight", "EventInfo.mcEventWeights")
 """As NanoAOD and PHYSLITE name them. Such weights have no scale until they are divided by their sum."""
@@ -131,7 +140,7 @@ def _inspect_root(request: Request) -> InputFile:
         def is_integer(column: str) -> bool:
             return bool(re.fullmatch(r"(std::)?u?int\d+_t", tree[column].typename))
 
-        found = _described(request, name, tree.num_entries, tree_columns(tree), is_integer)
+        found = described(request, name, tree.num_entries, tree_columns(tree), is_integer)
         if "Runs" not in file or (total := _runs_sum(file["Runs"], "genEventSumw")) is None:
             return found
         count = _runs_sum(file["Runs"], "genEventCount")
@@ -144,14 +153,15 @@ def _inspect_parquet(request: Request) -> InputFile:
     with open_parquet(request.listed.url) as file:
         types, rows = {field.name: str(field.type) for field in file.schema_arrow}, file.metadata.num_rows
         largest = max((file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)), default=0)
-    found = _described(request, None, rows, ColumnNames(types), lambda name: types[name].startswith(("int", "uint")))
+    found = described(request, None, rows, ColumnNames(types), lambda name: types[name].startswith(("int", "uint")))
     # Every chunk decodes its whole row group, so a group is cut into few chunks.
     return replace(found, least_chunk=largest // _MAX_PASSES)
 
 
-def _described(
+def described(
     request: Request, tree: str | None, entries: int, columns: ColumnNames, is_integer: Callable[[str], bool]
 ) -> InputFile:
+    """What follows from a file's `columns` alone."""
     url, numbers = request.listed.url, request.event_numbers
     identity = dict(numbers) if isinstance(numbers, Mapping) else columns.identity(is_integer) if numbers else {}
     by_name = request.columns is not None and request.schema is None

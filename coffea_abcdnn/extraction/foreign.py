@@ -12,7 +12,7 @@ from coffea_abcdnn.extraction.branches import ColumnNames
 from coffea_abcdnn.extraction.chunks import Chunk, chunk_of, with_identity
 from coffea_abcdnn.extraction.datasets import Dataset, requests
 from coffea_abcdnn.extraction.files import SKIM_FACTOR, described
-from coffea_abcdnn.extraction.listing import locate
+from coffea_abcdnn.extraction.listing import ListedFile, locate
 from coffea_abcdnn.extraction.processor import UserProcessor, flattened_weights
 
 __all__ = ["Returned", "in_partitions", "is_lazy", "wanted_output"]
@@ -50,7 +50,7 @@ def in_partitions(
     output_of: Callable[[Any], Mapping[str, Any]],
     events: Any,
     dataset: Dataset,
-    ranks: Mapping[str, int],
+    ranks: Mapping[tuple[str, str | None], int],
 ) -> list[Any]:
     """Run a function on the user's events, eager or lazy.
 
@@ -59,7 +59,7 @@ def in_partitions(
         output_of: Runs the user's code. It sees the dataset's metadata, as it does in a run.
         events: One chunk of NanoEvents, or a whole dataset as a dask-awkward array.
         dataset: What they belong to. Its files need not be opened.
-        ranks: Its files' ranks, by URL.
+        ranks: Its files' ranks, by URL and tree.
 
     Returns:
         The function's result in a list, or a `dask.delayed` one for each partition.
@@ -68,8 +68,15 @@ def in_partitions(
     metadata = given | dict(dataset.metadata)
     names = [name for field in events.fields for name in (field, *_members(events, field))]
     url = locate(given["filename"], Path.cwd()) if "filename" in given else ""
-    file = described(requests(dataset, None)[0], None, 1, ColumnNames(names), lambda name: _is_integer(events, name))
-    chunk = chunk_of(dataset, replace(file, url=url), 0, 0, ranks.get(url, min(ranks.values())))
+    file = described(
+        replace(requests(dataset, None)[0], listed=ListedFile(url)),
+        None,
+        1,
+        ColumnNames(names),
+        lambda name: _is_integer(events, name),
+    )
+    rank = next((rank for (listed, _), rank in ranks.items() if listed == url), min(ranks.values()))
+    chunk = chunk_of(dataset, file, 0, 0, rank)
     needed = filter(None, (file.weight, SKIM_FACTOR, *file.identity.values(), *chunk.weight_columns.values()))
     found = filter(None, map(ColumnNames(names).find, needed))
     columns = {name: _column(events, name) for name, _ in found}
@@ -82,7 +89,9 @@ def in_partitions(
 
     own = ak.zip({**columns, "": ak.local_index(events, axis=0)}, depth_limit=1).to_delayed()
     outputs = ak.zip(dict(output_of(events)), depth_limit=1).to_delayed()
-    call = dask.delayed(_OnPartition(function, chunk), name=f"abcdnn-{dask.base.tokenize(own[0], outputs[0], dataset.key)}")
+    call = dask.delayed(
+        _OnPartition(function, chunk), name=f"abcdnn-{dask.base.tokenize(own[0], outputs[0], dataset.key)}"
+    )
     return [call(number, *pair) for number, pair in enumerate(zip(own, outputs, strict=True))]
 
 

@@ -7,19 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import CATEGORY, ERA, WEIGHT, Columns, length, take
+from coffea_abcdnn.config.analysis import AnalysisSettings
+from coffea_abcdnn.core.columns import CATEGORY, ERA, IDENTITY, WEIGHT, Columns, length, take
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import SIMULATION, Background, Samples
 from coffea_abcdnn.extraction.blinding import Fingerprints, Opening, order_of_magnitude
 from coffea_abcdnn.extraction.datasets import Dataset
 from coffea_abcdnn.extraction.job import Job
+from coffea_abcdnn.extraction.observables import Observables
 from coffea_abcdnn.extraction.processes import Tables, check_systematics, joined_process
+from coffea_abcdnn.extraction.processor import UserProcessor
 from coffea_abcdnn.extraction.selection import ChunkSelector
-from coffea_abcdnn.extraction.tables import Collected, collect, in_order, repeated_rows, repeated_without_run
+from coffea_abcdnn.extraction.tables import DatasetTable, collect, in_order, repeated_rows, repeated_without_run
 from coffea_abcdnn.extraction.weights import data_fraction
 
-__all__ = ["Extraction", "extract_grid"]
+__all__ = ["Extraction", "extract_grid", "grid_selectors"]
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +55,10 @@ class Extraction:
 def extract_grid(job: Job) -> Extraction:
     """Read every sample of the `job`, and end the step `extract`."""
     config, regions = job.config, job.config.grid
-    selector = ChunkSelector(
-        job.processor, tuple(config.features), regions, tuple(config.categories), config.drop_invalid
-    )
+    selector, blinded = grid_selectors(config, job.processor, job.observables)
     # Simulation comes first, so that the workers can look for its events among the blind ones.
     simulated = collect(job, [each for each in (*job.datasets, *job.shifted_datasets) if each.simulated], selector)
-    blinded = _blinded(job, selector, simulated)
+    blinded = replace(blinded, others=_fingerprints(simulated, config, blinded.blind))
     recorded = collect(job, [each for each in job.datasets if not each.simulated], blinded)
     blind = not config.unblind or bool(regions.excluded)
     account = {key: entry for each in recorded for key, entry in each.normalise(job, blind=blind).items()}
@@ -75,6 +76,10 @@ def extract_grid(job: Job) -> Extraction:
     if blinded.opening:
         control = np.isin(regions.cells(data), regions.control)
         data, observed = take(data, control), take(data, ~control)
+    if job.collected is not None and not config.unblind:
+        # The user's job read data and simulation at once, so a copy of the data can show only in the control regions.
+        for other in _fingerprints(simulated, config, regions.control):
+            other.check(data, numbered=False)
     _check_filled(job, data, cutflow["regions"])
     _check_skipped_alike(simulated)
     samples = _samples(job, data, {each.dataset.key: each.table for each in simulated})
@@ -82,25 +87,35 @@ def extract_grid(job: Job) -> Extraction:
     return Extraction(samples, observed, cutflow)
 
 
-def _blinded(job: Job, selector: ChunkSelector, simulated: Sequence[Collected]) -> ChunkSelector:
-    """The selector for the data."""
-    config, regions = job.config, job.config.grid
-    blind = tuple(sorted(set(range(regions.size)) - set(regions.control)))
-    wanted = config.unblind_part.regions if config.unblind_part else None
-    opened = tuple(cell for name in wanted or regions.signal for cell in regions.signal[name])
-    names, by_sample = (*config.features, *regions.edges), dict[str, list[Columns]]()
-    for each in simulated:
-        if not each.dataset.variation:
-            table = {name: each.table[name] for name in (*names, "run", "luminosityBlock", "event")}
-            by_sample.setdefault(each.dataset.sample, []).append(take(table, np.isin(regions.cells(table), blind)))
-    others = tuple(Fingerprints.of(sample, tables, names) for sample, tables in by_sample.items())
-    opening = Opening.of(config, job.observables)
-    return replace(
-        selector, blind=blind, opened=opened, opening=opening, others=others, entry_numbers=config.entry_numbers
+def grid_selectors(
+    config: AnalysisSettings, processor: UserProcessor, observables: Observables
+) -> tuple[ChunkSelector, ChunkSelector]:
+    """The selector for simulation, and the one for data."""
+    regions, part = config.grid, config.unblind_part
+    plain = ChunkSelector(processor, tuple(config.features), regions, tuple(config.categories), config.drop_invalid)
+    return plain, replace(
+        plain,
+        blind=tuple(sorted(set(range(regions.size)) - set(regions.control))),
+        opened=tuple(cell for name in (part and part.regions) or regions.signal for cell in regions.signal[name]),
+        opening=Opening.of(config, observables),
+        entry_numbers=config.entry_numbers,
     )
 
 
-def _distinct(recorded: Sequence[Collected]) -> tuple[Columns, int]:
+def _fingerprints(
+    simulated: Sequence[DatasetTable], config: AnalysisSettings, cells: Sequence[int]
+) -> tuple[Fingerprints, ...]:
+    """Of each simulated sample's events in these cells."""
+    regions, by_sample = config.grid, dict[str, list[Columns]]()
+    names = (*config.features, *regions.edges)
+    for each in simulated:
+        if not each.dataset.variation:
+            table = {name: each.table[name] for name in (*names, *IDENTITY)}
+            by_sample.setdefault(each.dataset.sample, []).append(take(table, np.isin(regions.cells(table), cells)))
+    return tuple(Fingerprints.of(sample, tables, names) for sample, tables in by_sample.items())
+
+
+def _distinct(recorded: Sequence[DatasetTable]) -> tuple[Columns, int]:
     """The data with each event once, and the number of duplicates."""
     files = [file for each in recorded for file in each.dataset.files]
     data = in_order(each.table for each in recorded)
@@ -139,7 +154,7 @@ def _samples(job: Job, data: Columns, tables: Tables) -> Samples:
     )
 
 
-def _check_skipped_alike(simulated: Sequence[Collected]) -> None:
+def _check_skipped_alike(simulated: Sequence[DatasetTable]) -> None:
     """A file that failed in one pass alone would fake a variation."""
     for each in simulated:
         if lost := each.dataset.skipped.keys() & {url for url, _ in each.sums}:

@@ -4,19 +4,19 @@ import itertools
 import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import awkward as ak
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.nuisance import SIDES
 from coffea_abcdnn.extraction.chunks import Chunk, chunks_of, read_chunk
-from coffea_abcdnn.extraction.datasets import Dataset, find_datasets
+from coffea_abcdnn.extraction.datasets import Dataset, file_ranks, find_datasets, shifted_datasets
 from coffea_abcdnn.extraction.files import UnreadableFile
 from coffea_abcdnn.extraction.listing import locate
 from coffea_abcdnn.extraction.observables import Observables
@@ -28,8 +28,6 @@ from coffea_abcdnn.extraction.steps import SavedValues, Steps, code_digest
 __all__ = ["Job"]
 
 log = logging.getLogger(__name__)
-
-_FIRST_RANKS = {"simulation": 1_000_000, "background": 2_000_000, "signal": 3_000_000}
 
 R = TypeVar("R")
 ChunkFunction = Callable[[ak.Array, Chunk], R]
@@ -44,6 +42,7 @@ class Job:
         work: A local folder for saved steps, or None to keep nothing for a later run.
         last_step: The step to stop after.
         fresh: Whether to reuse nothing.
+        collected: The chunks that a `Collector` has read in the user's own job, each with what it kept.
     """
 
     def __init__(
@@ -54,6 +53,7 @@ class Job:
         last_step: str | None = None,
         *,
         fresh: bool = False,
+        collected: Sequence[tuple[Chunk, Any]] | None = None,
     ) -> None:
         self.config, self.pool, self.steps = config, pool, Steps(work, last_step, fresh=fresh)
         self.processor = UserProcessor(config.processor, config.folder)
@@ -61,8 +61,8 @@ class Job:
         self.storage = config.execution.storage and locate(config.execution.storage, config.folder).rstrip("/")
         shared = self.storage and f"{self.storage}/checkpoints-{digest(work or uuid.uuid4().hex)[:12]}"
         self._checkpoints = SavedValues(shared or (str(work / "checkpoints") if work else None))
-        self._resumable = work is not None
-        if fresh:
+        self._resumable, self.collected = work is not None, collected
+        if fresh or collected is not None:
             self._checkpoints.clear()
 
     def __enter__(self) -> Self:
@@ -84,12 +84,7 @@ class Job:
     @cached_property
     def shifted_datasets(self) -> list[Dataset]:
         """A further pass over a dataset for each side of each of its systematics with `shift`."""
-        return [
-            dataset.shifted(name + side)
-            for dataset in self.datasets
-            for name, systematic in dataset.systematics.items()
-            for side in (SIDES if systematic.shift else ())
-        ]
+        return shifted_datasets(self.datasets)
 
     def shared_folder(self, settings: object) -> str | None:
         """A folder for these settings that workers and client reach until the run ends, or None if there is none."""
@@ -101,7 +96,7 @@ class Job:
         return self.steps.keep((self._state, settings), compute, self._checkpoints)
 
     def chunks(self, dataset: Dataset) -> list[Chunk]:
-        size, ranks = self.config.execution.chunksize, self._ranks[_rank_group(dataset)]
+        size, ranks = self.config.execution.chunksize, self._ranks[dataset.key[:2]]
         return list(chunks_of(dataset, size, ranks, self._schemas.get(dataset.sample)))
 
     def map_chunks(
@@ -112,6 +107,9 @@ class Job:
         With `settings`, which must cover all that `function` depends on but the processor, results are
         plain data and are checkpoints. The workers save them, if the config names a storage.
         """
+        if self.collected is not None and settings is not None:
+            yield from itertools.chain.from_iterable(map(self._from_collected, datasets))
+            return
         owners = [(dataset, chunk) for dataset in datasets for chunk in self.chunks(dataset)]
         chunks, skipping = [chunk for _, chunk in owners], self.config.execution.skip_bad_files
         if settings is None:
@@ -144,13 +142,32 @@ class Job:
         return {name: UserCode(schema, self.config.folder, "schema") for name, schema in own.items()}
 
     @cached_property
-    def _ranks(self) -> dict[object, dict[tuple[str, str | None], int]]:
-        trees: dict[tuple[int, str | None], set[tuple[str, str | None]]] = {}
-        for dataset in self.datasets:
-            trees.setdefault(_rank_group(dataset), set()).update((file.url, file.tree) for file in dataset.files)
-        return {
-            group: {tree: rank for rank, tree in enumerate(sorted(each), group[0])} for group, each in trees.items()
-        }
+    def _ranks(self) -> dict[tuple[str, str], dict[tuple[str, str | None], int]]:
+        return file_ranks(self.datasets)
+
+    def _from_collected(self, dataset: Dataset) -> list[tuple[Chunk, Any]]:
+        """A dataset's part of what the user's own job has read, which must be all of it, once."""
+        found = sorted(
+            (each for each in self.collected or () if each[0].dataset == dataset.key),
+            key=lambda each: (each[0].file.url, each[0].start),
+        )
+        urls = {chunk.file.url for chunk, _ in found}
+        if not urls <= {file.url for file in dataset.files}:  # Lazy events do not know their files.
+            if len({file.recorded_sum is None for file in dataset.files if file.wanted}) > 1 and dataset.xsec:
+                raise InputError(f"Only some files of {dataset.name!r} have a Runs tree. Give its `sum_of_weights`.")
+            first = next(file for file in dataset.files if file.wanted)
+            found = [(replace(chunk, file=first), kept) for chunk, kept in found]
+        elif urls and self.config.execution.skip_bad_files:
+            for url in {file.url for file in dataset.read_files if file.wanted} - urls:
+                dataset.skip(url, UnreadableFile(f"Your job did not read {url}."), allowed=True)
+        share = sum(chunk.stop - chunk.start for chunk, _ in found) / sum(file.wanted for file in dataset.read_files)
+        if share != 1:
+            raise InputError(
+                f"The Collector has seen {share:.1%} of the events of {dataset.name!r}. Run it once over each whole "
+                "chunk of that dataset, under that name, or list only the files and `steps` that it ran over."
+            )
+        self.steps.mark_redone()
+        return found
 
     def _resumed(
         self, function: ChunkFunction[R], chunks: Sequence[Chunk], label: str | None, settings: str
@@ -189,11 +206,6 @@ class Job:
         log.info("The processor's results have changed since the unfinished run, so all files are read again.")
         self._checkpoints.clear()
         return set()
-
-
-def _rank_group(dataset: Dataset) -> tuple[int, str | None]:
-    """Files are ranked within a role, from its own first rank, so that a new signal leaves the data as they are."""
-    return _FIRST_RANKS.get(dataset.role, 0), dataset.settings.shift
 
 
 def _read_and_save(function: ChunkFunction[R], task: tuple[Chunk, str | None]) -> list[R] | UnreadableFile:

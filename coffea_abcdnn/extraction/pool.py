@@ -30,6 +30,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _ATTEMPTS = 4
+_BACKLOG = 500
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
 _DIED = "Workers died repeatedly on one task, most often for lack of memory. Try a smaller execution.chunksize."
 
@@ -44,6 +45,7 @@ class Pool:
     """Runs tasks in this process. Subclasses run them elsewhere."""
 
     shares_disk = True
+    remote = False
 
     def __init__(self) -> None:
         self._warned: set[_Warning] = set()
@@ -55,7 +57,7 @@ class Pool:
     def map(self, function: Callable[[T], R], items: Iterable[T], label: str | None = None) -> Iterator[R]:
         """`function` of each item, in order. A task may run twice, so what it writes must be idempotent.
 
-        Only a few tasks for each worker are under way at a time, so `items` may be a long generator.
+        Only a few of a generator's tasks for each worker are under way at a time, so `items` may be a long generator.
         `function` reaches each worker process once. With a `label`, a progress bar shows. A warning shows once.
         """
         total = len(items) if isinstance(items, Sized) else 0
@@ -150,6 +152,8 @@ class _Processes(Pool):
 
 
 class _Cluster(Pool):
+    remote = True
+
     def __init__(self, client: Any, *, shares_disk: bool) -> None:
         super().__init__()
         self._client, self.shares_disk = client, shares_disk
@@ -164,10 +168,11 @@ class _Cluster(Pool):
         # A task, not scattered data: the scheduler can make it again when the worker that held it dies.
         shipped = self._submit(_Shipped.held, _Shipped(function))
         futures, fresh = deque[Any](), map(cloudpickle.dumps, items)
+        # An adaptive cluster grows by a worker for each five seconds of queued work. A generator's items may be large.
+        backlog = _BACKLOG if isinstance(items, Sized) else 0
         try:
             while True:
-                # A backlog is what makes an adaptive cluster grow.
-                room = max(0, 4 * self.workers + 4 - len(futures))
+                room = max(0, max(4 * self.workers + 4, backlog) - len(futures))
                 futures.extend(self._submit(_Shipped.call, shipped, item) for item in itertools.islice(fresh, room))
                 if not futures:
                     return

@@ -11,7 +11,7 @@ from coffea_abcdnn.core.columns import IDENTITY, SELECTED, WEIGHT, Array, Column
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.extraction.shipping import UserCode, user_errors
 
-__all__ = ["BRANCHES", "UserProcessor", "flat", "returned_weights"]
+__all__ = ["BRANCHES", "UserProcessor", "flat", "flattened_weights", "returned_weights"]
 
 BRANCHES = "@branches"
 """The key in `events.attrs` of the file's own columns."""
@@ -33,10 +33,10 @@ class UserProcessor(UserCode):
         """All that the processor returns, by name."""
         if self.by_name:
             return _Fields(events, events.attrs.get(BRANCHES, {}))
-        source = (events.layout.parameter("metadata") or {}).get("filename", "its events")
+        source = (ak.parameters(events).get("metadata") or {}).get("filename", "its events")
         with user_errors(f"The processor failed on {source}"):
             output = getattr(self.instance, "process", self.instance)(events)
-        if isinstance(output, ak.Array):
+        if hasattr(output, "fields") and hasattr(output, "layout"):  # Awkward records, eager or lazy.
             return _Fields(output, {})
         if not isinstance(output, Mapping):
             raise InputError(f"The processor must return a dict of columns, not a {type(output).__name__}.")
@@ -98,20 +98,29 @@ def returned_weights(output: Mapping[str, Any], weight_columns: Mapping[str, str
     Returns:
         `weight` and each `varied_weight`, as far as there are any.
     """
-    held = [] if isinstance(output, _Fields) else [each for each in output.values() if hasattr(each, "variations")]
+    found = flattened_weights(output)
+    found |= {varied_weight(key): output[name] for key, name in weight_columns.items() if name in output}
+    return {name: _with_nan(flat(values, name)) for name, values in found.items()}
+
+
+def flattened_weights(output: Mapping[str, Any]) -> dict[str, Any]:
+    """`weight` and each `varied_weight` in a processor's `output`, with a coffea `Weights` taken apart."""
+    held = [] if isinstance(output, _Fields) else [each for each in output.values() if _is_weights_object(each)]
     if len(set(map(id, held))) > 1:
         raise InputError("The processor returns several Weights. Return the one that makes the whole event weight.")
-    found = {varied_weight(key): output[name] for key, name in weight_columns.items() if name in output}
-    if WEIGHT in output and not hasattr(output[WEIGHT], "variations"):
-        found[WEIGHT] = output[WEIGHT]
+    found = {name: output[name] for name in filter(is_weight, map(str, output)) if not _is_weights_object(output[name])}
     for weights in held[:1]:
-        product = np.asarray(weights.weight())
-        nominal = flat(found.setdefault(WEIGHT, product), WEIGHT)
-        if len(nominal) != len(product):
-            raise InputError(f"The processor's {WEIGHT!r} and its Weights differ in length.")
-        further = np.divide(nominal, product, out=np.ones(len(product)), where=product != 0)
-        found = {varied_weight(key): weights.weight(key) * further for key in sorted(weights.variations)} | found
-    return {name: _with_nan(flat(values, name)) for name, values in found.items() if is_weight(name)}
+        product, further = weights.weight(), 1.0
+        if WEIGHT in found:  # It may hold further factors.
+            with user_errors(f"The processor's {WEIGHT!r} does not fit its Weights"):
+                further = (found[WEIGHT] + (product == 0)) / (product + (product == 0))
+        varied = {varied_weight(key): weights.weight(key) * further for key in sorted(weights.variations)}
+        found = {WEIGHT: product} | varied | found
+    return found
+
+
+def _is_weights_object(value: Any) -> bool:
+    return hasattr(type(value), "variations")
 
 
 class _Fields(Mapping[str, Any]):

@@ -27,7 +27,7 @@ from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.selection import ChunkSelector, SelectedChunk
 from coffea_abcdnn.extraction.weights import WeightSums, normalisation
 
-__all__ = ["Collected", "collect", "cutflow_entry", "era_index", "in_order", "repeated_rows", "repeated_without_run"]
+__all__ = ["DatasetTable", "collect", "cutflow_entry", "era_index", "in_order", "repeated_rows", "repeated_without_run"]
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _FIRST_UNBLINDED = 2**40
 
 
 @dataclass
-class Collected:
+class DatasetTable:
     """One dataset's selected events, whose weights are final once `normalise` has run."""
 
     dataset: Dataset
@@ -58,7 +58,7 @@ class Collected:
         return cutflow_entry(self.dataset, counts, factor)
 
 
-def collect(job: Job, datasets: Sequence[Dataset], selector: ChunkSelector) -> list[Collected]:
+def collect(job: Job, datasets: Sequence[Dataset], selector: ChunkSelector) -> list[DatasetTable]:
     """Read the `datasets` through the `selector`."""
     collectors = {dataset.key: _Collector(dataset, selector) for dataset in datasets}
     for chunk, selected in job.map_chunks(selector, datasets, "Reading", settings=selector):
@@ -103,7 +103,7 @@ class _Collector:
                 runs.append((values.dtype, bytearray()))
             runs[-1][1].extend(np.ascontiguousarray(values).data)
 
-    def finish(self) -> Collected:
+    def finish(self) -> DatasetTable:
         dataset, table = self._dataset, {}
         if not self._runs:
             raise InputError(f"No events of {dataset.name!r} can be read. {' '.join(dataset.skipped.values())[:500]}")
@@ -113,7 +113,7 @@ class _Collector:
             table[name] = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
         if partial := [name for name, values in table.items() if len(values) != len(table[WEIGHT])]:
             raise InputError(f"The processor returns {partial[0]!r} for only some events of {dataset.name!r}.")
-        return Collected(dataset, table, self._dropped, self._sums)
+        return DatasetTable(dataset, table, self._dropped, self._sums)
 
     def _numbers(self, chunk: Chunk, events: Columns) -> Array:
         """Count a file's kept events. Unblinded ones count apart, so that the others keep their numbers."""

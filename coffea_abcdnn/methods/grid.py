@@ -1,7 +1,7 @@
 """The steps that all methods on a grid of regions share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,10 +15,11 @@ from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.methods.binning import binnings
-from coffea_abcdnn.methods.protocol import CategoryOutcome, Method, Outcome
+from coffea_abcdnn.methods.protocol import CategoryOutcome, ChunkReader, Method, Outcome
 from coffea_abcdnn.methods.responses import perturbed, with_systematics
 
 if TYPE_CHECKING:
+    from coffea_abcdnn.extraction.datasets import Dataset
     from coffea_abcdnn.extraction.grid import Extraction
     from coffea_abcdnn.extraction.job import Job
 
@@ -98,6 +99,11 @@ class GridMethod(Method):
             self.refuse_roles(settings, ("simulation",), "It serves only for the closure test, and that is turned off.")
         if settings.friends == "beside":
             raise InputError("`friends` are written only by ABCDnn with `source: simulation`.")
+
+    def chunk_reader(self, settings: AnalysisSettings, datasets: Sequence["Dataset"]) -> ChunkReader:
+        from coffea_abcdnn.extraction.grid_reader import GridReader
+
+        return GridReader(settings)
 
     def run(self, job: "Job") -> Outcome:
         from coffea_abcdnn.extraction.grid import extract_grid

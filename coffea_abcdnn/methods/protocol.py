@@ -1,10 +1,10 @@
 """What a method gets from the workflow, and what it hands back."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.config.base import Section
@@ -16,9 +16,11 @@ from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
 
 if TYPE_CHECKING:
+    from coffea_abcdnn.extraction.chunks import Chunk
+    from coffea_abcdnn.extraction.datasets import Dataset
     from coffea_abcdnn.extraction.job import Job
 
-__all__ = ["CategoryOutcome", "Method", "Outcome"]
+__all__ = ["CategoryOutcome", "ChunkReader", "Method", "Outcome"]
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,19 @@ class Outcome:
     controls: tuple[str, ...] = ()
 
 
+class ChunkReader(Protocol):
+    """How a method reads inside the user's own coffea job. It travels to the workers."""
+
+    def output(self, events: Any) -> Mapping[str, Any]:
+        """Run the user's code on `events`, which may be lazy, and return the arrays that `keep` needs."""
+
+    def keep(self, events: Any, chunk: "Chunk", output: Mapping[str, Any]) -> Any:
+        """What the method's function in `Job.map_chunks` gives for these concrete `events` and their `output`."""
+
+    def hists(self, chunk: "Chunk", kept: Any) -> Mapping[str, Any]:
+        """Any histograms of what was `kept`, by name."""
+
+
 class Method(Section):
     """A way to predict a background. The fields of a subclass are the keys of `method` in a config.
 
@@ -100,6 +115,18 @@ class Method(Section):
         Returns:
             An estimate for each category.
         """
+
+    def chunk_reader(self, settings: AnalysisSettings, datasets: Sequence["Dataset"]) -> ChunkReader:
+        """Let a `Collector` do the method's reading.
+
+        Args:
+            settings: The rest of the config.
+            datasets: Those of its samples, with their files not yet opened.
+
+        Returns:
+            The reader.
+        """
+        raise InputError(f"`method: {self.name}` reads its own files. Use `run`.")
 
     def refuse_roles(self, settings: AnalysisSettings, roles: tuple[str, ...], advice: str) -> None:
         """Raise an `InputError` for a sample that the method would ignore.

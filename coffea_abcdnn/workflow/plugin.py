@@ -13,8 +13,6 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.extraction.chunks import Chunk
 from coffea_abcdnn.extraction.datasets import file_ranks, list_datasets, shifted_datasets
 from coffea_abcdnn.extraction.foreign import in_partitions, is_lazy
-from coffea_abcdnn.extraction.observables import Observables
-from coffea_abcdnn.extraction.processor import UserProcessor
 from coffea_abcdnn.methods.protocol import ChunkReader
 from coffea_abcdnn.storage import Location
 from coffea_abcdnn.workflow.config import Config, ConfigLike
@@ -58,7 +56,7 @@ class Collector(ProcessorABC):  # type: ignore[misc]
         self._ranks = file_ranks(listed)
         # A chunk needs one file's description, and a fileset may list thousands.
         self._datasets = [replace(each, listed=each.listed[:1]) for each in (*listed, *shifted_datasets(listed))]
-        self._reader = config.method.chunk_reader(config, UserProcessor(config.processor, config.folder), Observables(config))
+        self._reader = config.method.chunk_reader(config, listed)
 
     def process(self, events: Any) -> Any:
         """Collect from some events.

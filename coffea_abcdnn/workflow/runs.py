@@ -3,7 +3,7 @@
 import platform
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.extraction.chunks import Chunk
 from coffea_abcdnn.extraction.grid import extract_grid
 from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.pool import open_pool
@@ -24,7 +25,7 @@ from coffea_abcdnn.workflow.config import Config, ConfigLike
 if TYPE_CHECKING:
     from coffea_abcdnn.methods.abcdnn.model import Model
 
-__all__ = ["apply_model", "combine_runs", "extract", "run"]
+__all__ = ["apply_model", "combine_runs", "extract", "run", "run_steps"]
 
 _LIBRARIES = ("coffea_abcdnn", "coffea", "awkward", "uproot", "numpy", "scipy", "numba", "torch", "hist", "pyhf")
 _OPENED = "unblinded_part"
@@ -48,7 +49,19 @@ def run(
     Returns:
         A `Result`; a `Search` if the config has categories; or None if it stopped after a `step`.
     """
-    config = Config.load(config)
+    return run_steps(Config.load(config), output, client=client, step=step, fresh=fresh)
+
+
+def run_steps(
+    config: Config,
+    output: Location,
+    *,
+    client: Any = None,
+    step: str | None = None,
+    fresh: bool = False,
+    collected: Sequence[tuple[Chunk, Any]] | None = None,
+) -> Any:
+    """As `run`. With `collected`, from what a `Collector` has read."""
     if step not in (None, *(steps := (*config.method.steps, "report"))):
         raise InputError(f"There is no step {step!r}. {suggest(str(step), steps)}")
     config.method.check_used(config)
@@ -57,7 +70,7 @@ def run(
         with (
             open_output(output, "run") as folder,
             open_pool(config.execution, client) as pool,
-            Job(config, pool, folder.work, last, fresh=fresh) as job,
+            Job(config, pool, folder.work, last, fresh=fresh, collected=collected) as job,
         ):
             outcome = config.method.run(job)
             if last:

@@ -21,6 +21,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.extraction.chunks import Chunk, identity, read_chunk
 from coffea_abcdnn.extraction.datasets import Dataset
 from coffea_abcdnn.extraction.files import UnreadableFile
+from coffea_abcdnn.extraction.foreign import Returned, is_lazy, wanted_output
 from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.processor import UserProcessor
 
@@ -50,7 +51,7 @@ class Morpher:
         """Morph events, row for row.
 
         Args:
-            events: The processor's input.
+            events: The processor's input: NanoEvents, or a dask-awkward array, for which the result is lazy too.
             region: The signal region to send them to, as in `Model.apply`.
             category: A boolean column of the processor's that they must pass, if the model is for one category.
 
@@ -58,8 +59,29 @@ class Morpher:
             The morphed features, the factor `weight` on each event's own, and the mask `applied`. Where an event is not
             selected or the model passes it over, the features are NaN and the factor is zero.
         """
+        if not is_lazy(events):
+            return self._morph(self._processor, events, region, category)
+        import dask_awkward
+
         model = _unpacked(self._model)
-        rows, table = self._processor.columns(events, [*model.inputs, *filter(None, [category])])
+        output = ak.zip(wanted_output(self._processor, events, [*model.inputs, category]), depth_limit=1)
+        numbers = {name: events[name] for name in IDENTITY if name in events.fields}
+        numbers = ak.zip(numbers | {"": ak.local_index(events, axis=0)}, depth_limit=1)
+        morph = partial(self._morph_partition, region, category)
+        morphed = dask_awkward.map_partitions(morph, numbers, output, label="abcdnn-morph")
+        return {name: morphed[name] for name in morphed.fields}
+
+    def _morph_partition(self, region: str | None, category: str, numbers: ak.Array, output: ak.Array) -> ak.Array:
+        # dask-awkward first calls this on arrays without data, to learn the columns that it reads and returns.
+        tracing = ak.backend(numbers) == "typetracer"
+        numbers, output = map(ak.typetracer.length_zero_if_typetracer, (numbers, output))
+        morphed = self._morph(Returned({name: output[name] for name in output.fields}), numbers, region, category)
+        records = ak.zip(morphed, depth_limit=1)
+        return ak.Array(records.layout.to_typetracer(forget_length=True)) if tracing else records
+
+    def _morph(self, processor: UserProcessor, events: ak.Array, region: str | None, category: str) -> Columns:
+        model = _unpacked(self._model)
+        rows, table = processor.columns(events, [*model.inputs, *filter(None, [category])])
         if category:
             rows, table = rows[table[category] == 1], take(table, table[category] == 1)
         table |= {name: np.asarray(events[name])[rows] for name in IDENTITY if name in events.fields}

@@ -86,6 +86,15 @@ class Abcdnn(GridMethod):
     def _writes_friends(self, job: "Job") -> bool:
         return self.source == "simulation" and job.config.friends != "none"
 
+    def _trains_on_workers(self, job: "Job") -> bool:
+        import torch
+
+        if (self.device or "cuda").startswith("cuda") and torch.cuda.is_available():
+            return False  # One GPU takes a whole ensemble as a batch, sooner than workers would share it.
+        if self.device not in (None, "cpu"):
+            return job.pool.remote  # The client lacks this device, but a cluster's workers may have it.
+        return job.pool.workers > 1 and self.members != 1
+
     def _trained(self, job: "Job", samples: Samples, regions: Regions) -> tuple[Estimate, "Model"]:
         config = job.config
         bounds = {name: feature.bounds for name, feature in config.features.items()}
@@ -93,11 +102,8 @@ class Abcdnn(GridMethod):
         modes = {} if samples.simulation is None else {"source": self.source, "normalisation": self.normalisation}
 
         def train() -> tuple[Estimate, "Model"]:
-            from coffea_abcdnn.flow.schedule import choose_device
             from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
 
-            # One GPU takes a whole ensemble as a batch, sooner than workers would share it.
-            distributed = job.pool.workers > 1 and self.members != 1 and choose_device(self.device).type == "cpu"
             with progress("Training") as advance:
                 return estimate_abcdnn(
                     _ordered_by_value(samples, [*config.features, *regions.edges]),
@@ -109,7 +115,7 @@ class Abcdnn(GridMethod):
                     seed=config.seed,
                     device=self.device,
                     progress=advance,
-                    map_members=job.pool.map if distributed else None,
+                    map_members=job.pool.map if self._trains_on_workers(job) else None,
                     **modes,  # type: ignore[arg-type]
                 )
 
