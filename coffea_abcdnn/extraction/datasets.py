@@ -147,7 +147,7 @@ def file_ranks(datasets: Sequence[Dataset]) -> dict[tuple[str, str], dict[tuple[
     groups: dict[tuple[int, str | None], list[Dataset]] = {}
     for dataset in datasets:
         groups.setdefault((_FIRST_RANKS.get(dataset.role, 0), dataset.settings.shift), []).append(dataset)
-    ranks = {}
+    ranks: dict[tuple[str, str], dict[tuple[str, str | None], int]] = {}
     for (first, _), group in groups.items():
         files = sorted({(file.url, file.tree or "") for dataset in group for file in dataset.listed})
         places = {(url, tree or None): rank for rank, (url, tree) in enumerate(files, first)}

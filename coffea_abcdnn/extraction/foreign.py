@@ -13,7 +13,7 @@ from coffea_abcdnn.extraction.chunks import Chunk, chunk_of, with_identity
 from coffea_abcdnn.extraction.datasets import Dataset, requests
 from coffea_abcdnn.extraction.files import SKIM_FACTOR, described
 from coffea_abcdnn.extraction.listing import ListedFile, locate
-from coffea_abcdnn.extraction.processor import UserProcessor, flattened_weights
+from coffea_abcdnn.extraction.processor import UserProcessor, flattened_weights, metadata_of
 
 __all__ = ["Returned", "in_partitions", "is_lazy", "wanted_output"]
 
@@ -64,9 +64,14 @@ def in_partitions(
     Returns:
         The function's result in a list, or a `dask.delayed` one for each partition.
     """
-    given = dict(ak.parameters(events).get("metadata") or {})
+    given = dict(metadata_of(events))
     metadata = given | dict(dataset.metadata)
-    names = [name for field in events.fields for name in (field, *_members(events, field))]
+    # PHYSLITE keeps the event numbers and the weights in a record.
+    names = [
+        *events.fields,
+        *(f"EventInfo.{name}" for name in (events.EventInfo.fields if "EventInfo" in events.fields else ())),
+    ]
+    names += filter(None, [dataset.settings.weight])
     url = locate(given["filename"], Path.cwd()) if "filename" in given else ""
     file = described(
         replace(requests(dataset, None)[0], listed=ListedFile(url)),
@@ -105,15 +110,6 @@ class _OnPartition:
         chunk = replace(self._chunk, start=start, stop=start + len(columns))
         events = with_identity(columns, ColumnNames(columns.fields), columns.__getitem__, chunk)
         return self._function(events, chunk, {name: output[name] for name in output.fields})
-
-
-def _members(events: Any, field: str) -> list[str]:
-    return [f"{field}.{member}" for member in _form(events).content(field).fields]
-
-
-def _form(events: Any) -> Any:
-    form = events.form if is_lazy(events) else events.layout.form
-    return form if form.is_record else form.content
 
 
 def _column(events: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ from coffea_abcdnn.core.columns import IDENTITY, SELECTED, WEIGHT, Array, Column
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.extraction.shipping import UserCode, user_errors
 
-__all__ = ["BRANCHES", "UserProcessor", "flat", "flattened_weights", "returned_weights"]
+__all__ = ["BRANCHES", "UserProcessor", "flat", "flattened_weights", "metadata_of", "returned_weights"]
 
 BRANCHES = "@branches"
 """The key in `events.attrs` of the file's own columns."""
@@ -33,7 +33,7 @@ class UserProcessor(UserCode):
         """All that the processor returns, by name."""
         if self.by_name:
             return _Fields(events, events.attrs.get(BRANCHES, {}))
-        source = (ak.parameters(events).get("metadata") or {}).get("filename", "its events")
+        source = metadata_of(events).get("filename", "its events")
         with user_errors(f"The processor failed on {source}"):
             output = getattr(self.instance, "process", self.instance)(events)
         if hasattr(output, "fields") and hasattr(output, "layout"):  # Awkward records, eager or lazy.
@@ -86,6 +86,11 @@ class UserProcessor(UserCode):
         if not (instance is None or callable(instance) or hasattr(instance, "process")):
             raise InputError("A processor is a function of events, or has a `process(events)` method.")
         return instance
+
+
+def metadata_of(events: Any) -> Mapping[str, Any]:
+    """`events.metadata`, or nothing for a plain array."""
+    return events.layout.purelist_parameter("metadata") or {}
 
 
 def returned_weights(output: Mapping[str, Any], weight_columns: Mapping[str, str]) -> Columns:

@@ -13,6 +13,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.extraction.chunks import Chunk
 from coffea_abcdnn.extraction.datasets import file_ranks, list_datasets, shifted_datasets
 from coffea_abcdnn.extraction.foreign import in_partitions, is_lazy
+from coffea_abcdnn.extraction.processor import metadata_of
 from coffea_abcdnn.methods.protocol import ChunkReader
 from coffea_abcdnn.storage import Location
 from coffea_abcdnn.workflow.config import Config, ConfigLike
@@ -68,7 +69,7 @@ class Collector(ProcessorABC):  # type: ignore[misc]
         Returns:
             A `Collected`, which for dask-awkward events is a `dask.delayed` one.
         """
-        name = (ak.parameters(events).get("metadata") or {}).get("dataset")
+        name = metadata_of(events).get("dataset")
         parts = [
             part
             for dataset in self._datasets
