@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     from hist import Hist
     from rich.console import RenderableType
 
-__all__ = ["CATEGORIES", "Result"]
+__all__ = ["CATEGORIES", "SAVED", "Result"]
 
 CATEGORIES = "categories"
 """The folder that holds each category's result."""
-_SAVED = "result.safetensors"
+SAVED = "result.safetensors"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -71,7 +71,7 @@ class Result(Assessment):
         "fit",
         "figures",
         "report.html",
-        _SAVED,
+        SAVED,
     )
 
     @classmethod
@@ -134,11 +134,11 @@ class Result(Assessment):
         Returns:
             The result, with the verdict and the uncertainties that it was saved with.
         """
-        path = f"{os.fspath(folder)}/{_SAVED}"
+        path = f"{os.fspath(folder)}/{SAVED}"
         if not storage.exists(path):
             if storage.exists(f"{os.fspath(folder)}/{CATEGORIES}"):
                 raise InputError(f"{folder} has categories. Use Search.load, or load one folder under {CATEGORIES}/.")
-            raise InputError(f"{folder} is not the output folder of a finished run: it has no {_SAVED}.")
+            raise InputError(f"{folder} is not the output folder of a finished run: it has no {SAVED}.")
         result: Result = storage.load(path, "result")
         return result
 
@@ -282,7 +282,7 @@ class Result(Assessment):
         from coffea_abcdnn.report.page import write_report
 
         storage.save(
-            folder / _SAVED, replace(self, stored_findings=self.findings, stored_channels=self._channels), "result"
+            folder / SAVED, replace(self, stored_findings=self.findings, stored_channels=self._channels), "result"
         )
         storage.write_root(folder / "events.root", self._write_events(folder / "events"))
         storage.write_json(folder / "summary.json", self.summary(), "summary")

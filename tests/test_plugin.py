@@ -14,7 +14,7 @@ from coffea_abcdnn import Collector, InputError, Model, Morpher, run
 
 pytestmark = [
     pytest.mark.usefixtures("no_figures"),
-    pytest.mark.filterwarnings("ignore:Missing cross-reference", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:Missing cross-reference", "ignore:You have set steps_per_file"),
 ]
 
 ROOT = Path(__file__).parents[1]

@@ -73,6 +73,17 @@ def test_default_bins_follow_the_tail_toward_a_signal(tmp_path):
     assert last_bins[1] > last_bins[0]
 
 
+def test_a_kept_step_holds_no_second_copy_of_the_results_events(tmp_path, redone):
+    config, output = config_for(write(tmp_path / "data.root", toy_table(100_000))), tmp_path / "out"
+    expected = run(config, output).events()
+    [step] = output.glob(".abcdnn/steps/*")
+    assert step.stat().st_size < 0.2 * (output / "result.safetensors").stat().st_size
+    assert "estimate" not in redone(config | {"name": "again"}, output)
+    np.testing.assert_equal(Result.load(output).events(), expected)
+    (output / "result.safetensors").unlink()
+    assert "estimate" in redone(config, output)
+
+
 def test_damaged_steps_are_redone(tmp_path):
     config = config_for(write(tmp_path / "data.root", toy_table()))
     expected = run(config, tmp_path / "out").total

@@ -1,6 +1,7 @@
 """Content hashes, which say whether a finished step still holds."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Mapping, Set
 from pathlib import PurePath
 from typing import Any, BinaryIO
@@ -9,7 +10,7 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel
 
-__all__ = ["digest", "stream_digest"]
+__all__ = ["digest", "stream_digest", "told_apart"]
 
 _MAX_DEPTH = 16
 
@@ -28,6 +29,11 @@ def stream_digest(file: BinaryIO) -> str:
     while block := file.read(2**23):
         hashed.update(block)
     return hashed.hexdigest()
+
+
+def told_apart(text: str, safe: str, separator: str, digits: int) -> str:
+    """`safe`, which is `text` made harmless. If they differ, a hash of `text` follows, so that no two names merge."""
+    return safe if safe and safe == text else f"{safe}{separator}{hashlib.sha256(text.encode()).hexdigest()[:digits]}"
 
 
 def _pieces(value: Any, depth: int) -> Iterator[str | bytes | memoryview]:

@@ -94,9 +94,7 @@ def in_partitions(
 
     own = ak.zip({**columns, "": ak.local_index(events, axis=0)}, depth_limit=1).to_delayed()
     outputs = ak.zip(dict(output_of(events)), depth_limit=1).to_delayed()
-    call = dask.delayed(
-        _OnPartition(function, chunk), name=f"abcdnn-{dask.base.tokenize(own[0], outputs[0], dataset.key)}"
-    )
+    call = dask.delayed(_OnPartition(function, chunk))
     return [call(number, *pair) for number, pair in enumerate(zip(own, outputs, strict=True))]
 
 

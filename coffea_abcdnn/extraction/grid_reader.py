@@ -56,7 +56,7 @@ class GridReader:
         return {
             name: stacked_hist(
                 binning,
-                ("sample", "region"),
+                ("process", "region"),
                 {
                     (each, label): binning.fill(part).scaled(each == sample)
                     for label, part in parts.items()

@@ -5,7 +5,7 @@ unfinished run go on and is deleted when the run ends. The later steps are kept 
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -116,6 +116,11 @@ class Steps:
             saved.save(saved.url(key), values[0])
         self._held[key] = values
         return values[0]
+
+    def compact(self, results: Sequence[Path]) -> None:
+        """Let the kept steps read from these published files the events that those hold too."""
+        for key in self.saved.keys() & self._held.keys():
+            storage.borrow(Path(str(self.saved.url(key))), results)
 
     def mark_redone(self) -> None:
         """Say that the current step has done work of its own."""

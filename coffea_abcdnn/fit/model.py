@@ -1,6 +1,5 @@
 """One statistical model, in the terms that Combine and pyhf share."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.digest import told_apart
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import Nuisance, Rate
 from coffea_abcdnn.core.prediction import LEAST_FACTOR
@@ -140,8 +140,7 @@ class FitChannel:
 def identifier(text: str) -> str:
     """A name that is one word to Combine, ROOT and a shell. Different texts give different names."""
     safe = re.sub(r"[^A-Za-z0-9_]+", "_", text)[:80]
-    safe = safe if safe[:1].isalpha() else f"n{safe}"
-    return text if safe == text else f"{safe}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    return told_apart(text, safe if safe[:1].isalpha() else f"n{safe}", "_", 6)
 
 
 def build_model(channels: Sequence[Channel]) -> list[FitChannel]:

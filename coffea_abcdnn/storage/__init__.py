@@ -12,13 +12,14 @@ from coffea_abcdnn.storage.files import (
     write_bytes,
     write_json,
 )
-from coffea_abcdnn.storage.objects import dumps, load, loads, save
+from coffea_abcdnn.storage.objects import borrow, dumps, load, loads, save
 from coffea_abcdnn.storage.tables import write_parquet, write_root
 
 __all__ = [
     "FORMAT_VERSION",
     "Location",
     "atomic",
+    "borrow",
     "dumps",
     "exists",
     "file_name",

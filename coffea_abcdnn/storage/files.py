@@ -1,6 +1,5 @@
 """Whole-file reads and atomic writes, and versioned JSON."""
 
-import hashlib
 import json
 import os
 import posixpath
@@ -16,6 +15,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from coffea_abcdnn.core.digest import told_apart
 from coffea_abcdnn.core.errors import InputError
 
 __all__ = [
@@ -55,8 +55,7 @@ def exists(location: Location) -> bool:
 
 def file_name(text: str) -> str:
     """`text` as one harmless path component. Different texts give different names."""
-    safe = re.sub(r"[^A-Za-z0-9_.+-]|^[.-]", "_", text)[:100]
-    return safe if safe and safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+    return told_apart(text, re.sub(r"[^A-Za-z0-9_.+-]|^[.-]", "_", text)[:100], "-", 8)
 
 
 @contextmanager

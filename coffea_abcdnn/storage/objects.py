@@ -5,7 +5,8 @@ the schema's records that hold them. An array that is held twice is stored once.
 """
 
 import json
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ import xxhash
 from safetensors import SafetensorError
 
 from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.storage import format1, schema
 from coffea_abcdnn.storage.files import FORMAT_VERSION, Location, atomic, check_format, read_bytes
 
-__all__ = ["dumps", "load", "loads", "save"]
+__all__ = ["borrow", "dumps", "load", "loads", "save"]
+
+_WORTH_BORROWING = 10_000  # bytes
 
 
 class _UnknownRecord(KeyError):
@@ -28,11 +32,43 @@ class _UnknownRecord(KeyError):
 
 def save(location: Location, value: object, kind: str) -> None:
     """Store plain data. `kind` says what it is, as "model", and `load` asks for the same."""
+    _write(location, _tensors(value, kind))
+
+
+def borrow(path: Path, lenders: Sequence[Path]) -> None:
+    """Shrink a saved file: the large arrays that one of the `lenders` also holds are from now on read from there.
+
+    If a lender changes, the file reads as damaged. So this is only for what can be computed again.
+    """
+    arrays, borrowed = _with_borrowed(path), dict[str, dict[str, str]]()
+    names = {name: digest(array) for name, array in arrays.items() if array.nbytes > _WORTH_BORROWING}
+    for lender in lenders if names else ():
+        lent = set(map(digest, _read(lender).values()))
+        borrowed[os.path.relpath(lender, path.parent)] = {name: key for name, key in names.items() if key in lent}
+    if gone := {name for each in borrowed.values() for name in each}:
+        listed = np.frombuffer(json.dumps(borrowed).encode(), np.uint8)
+        _write(path, {name: array for name, array in arrays.items() if name not in gone} | {"borrowed": listed})
+
+
+def _read(path: Path) -> dict[str, Array]:
+    return safetensors.numpy.load_file(path, backend="pread")
+
+
+def _with_borrowed(path: Path) -> dict[str, Array]:
+    arrays = _read(path)
+    for lender, wanted in json.loads(arrays.pop("borrowed").tobytes()).items() if "borrowed" in arrays else ():
+        if wanted and (path.parent / lender).is_file():
+            lent = {digest(array): array for array in _read(path.parent / lender).values()}
+            arrays |= {name: lent[key] for name, key in wanted.items() if key in lent}
+    return arrays
+
+
+def _write(location: Location, tensors: dict[str, Array]) -> None:
     with atomic(location) as path:
         path.touch()
         mode = path.stat().st_mode  # safetensors would make it readable to its owner alone.
         try:
-            safetensors.numpy.save_file(_tensors(value, kind), path)
+            safetensors.numpy.save_file(tensors, path)
         except SafetensorError as error:
             raise OSError(f"Cannot write {location}: {error}") from error
         path.chmod(mode)
@@ -40,7 +76,7 @@ def save(location: Location, value: object, kind: str) -> None:
 
 def load(location: Location, kind: str) -> Any:
     if Path(location).is_file():  # Read in place, it takes half the memory.
-        return _value(lambda: safetensors.numpy.load_file(location, backend="pread"), kind, str(location))
+        return _value(lambda: _with_borrowed(Path(location)), kind, str(location))
     return loads(read_bytes(location), kind, str(location))
 
 
@@ -78,11 +114,11 @@ def _value(read: Callable[[], dict[str, Array]], kind: str, source: str) -> Any:
 
 
 def _checksum(arrays: Mapping[str, Array]) -> Array:
-    digest = xxhash.xxh3_128()
+    hashed = xxhash.xxh3_128()
     for name, array in sorted(arrays.items()):
-        digest.update(f"{name}{array.dtype}{array.shape}".encode())
-        digest.update(array.reshape(-1).view(np.uint8).data)
-    return np.frombuffer(digest.digest(), np.uint8)
+        hashed.update(f"{name}{array.dtype}{array.shape}".encode())
+        hashed.update(array.reshape(-1).view(np.uint8).data)
+    return np.frombuffer(hashed.digest(), np.uint8)
 
 
 def _encode(value: Any, held: dict[int, tuple[str, Array]]) -> Any:

@@ -14,6 +14,7 @@ Table = Mapping[str, Any]
 """Numpy or awkward columns by name. A column of records `Jet` is written as `nJet`, `Jet_pt`, ..."""
 
 _ROWS_PER_BLOCK = 200_000
+_PARQUET = {"use_dictionary": False, "compression": "zstd", "compression_level": 1}
 
 
 def write_parquet(location: Location, tables: Table | Iterable[Table]) -> None:
@@ -25,7 +26,7 @@ def write_parquet(location: Location, tables: Table | Iterable[Table]) -> None:
         writer = None
         for block in _blocks(tables):
             table = pa.table(dict(_arrow_columns(block)))
-            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema, use_dictionary=False))
+            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema, **_PARQUET))
             writer.write_table(table.cast(writer.schema))
 
 

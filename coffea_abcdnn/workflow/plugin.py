@@ -27,7 +27,7 @@ class Collected:
 
     Attributes:
         chunks: Each chunk's description, and what was kept of it. Blind events are not among that.
-        hists: For each feature whose bins the config gives, a `hist.Hist` with the axes `sample`, `region` and the
+        hists: For each feature whose bins the config gives, a `hist.Hist` with the axes `process`, `region` and the
             feature. Simulation is not yet scaled to the luminosity.
     """
 

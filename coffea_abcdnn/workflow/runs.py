@@ -139,6 +139,7 @@ def combine_runs(runs: Iterable[Location], output: Location) -> None:
 
 
 def _report(config: Config, job: Job, outcome: Outcome, output: OutputFolder) -> Any:
+    from coffea_abcdnn.result import SAVED
     from coffea_abcdnn.search import Search
     from coffea_abcdnn.workflow.results import assemble
 
@@ -161,6 +162,8 @@ def _report(config: Config, job: Job, outcome: Outcome, output: OutputFolder) ->
         _stage(outcome.files, staging)
         for name, each in categories.items():
             _stage(each.files, staging / Search.folder_of(name) if name else staging)
+    saved = [output.folder / (Search.folder_of(name) if name else "") / SAVED for name in categories]
+    job.steps.compact(saved)
     job.steps.mark_redone()
     job.steps.finish("report")
     return result
