@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs lowest
 
 demo: $(VENV)/.package
 	$(BIN)/abcdnn demo -o out/demo
@@ -19,6 +19,14 @@ lint: $(VENV)/.tools
 
 docs: $(VENV)/.tools
 	$(BIN)/mkdocs build
+
+# The tests, with every dependency at its lower bound. dask-awkward joins them, since it needs so old a dask.
+lowest:
+	$(PYTHON) -m venv --clear build/lowest
+	sed -nE '/^dependencies/,/^\]/s/ *"([a-z-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/lowest/bounds.txt
+	build/lowest/bin/pip install --quiet --constraint build/lowest/bounds.txt --editable '.[onnx,xrootd]' \
+		fsspec-xrootd==0.5.3 cabinetry dask-awkward hatchling hypothesis onnx pytest pytest-xdist
+	build/lowest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning
 
 $(VENV)/.package: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -147,7 +147,7 @@ def _report(config: Config, job: Job, outcome: Outcome, output: OutputFolder) ->
         "method": config.method.name,
         "config": config.record(),
         "inputs": _inputs(job),
-        "versions": {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+        "versions": {"python": platform.python_version(), **_versions()},
         "signals": signal_descriptions(job.datasets),
         **outcome.record,
     }
@@ -167,6 +167,11 @@ def _report(config: Config, job: Job, outcome: Outcome, output: OutputFolder) ->
     job.steps.mark_redone()
     job.steps.finish("report")
     return result
+
+
+def _versions() -> dict[str, str]:
+    """Of those libraries that are installed. Only ABCDnn needs torch."""
+    return {name: found.version for name in _LIBRARIES for found in list(distributions(name=name))[:1]}
 
 
 def _without_secrets(value: Any) -> Any:
