@@ -95,6 +95,19 @@ def test_data_are_drawn_per_width_with_poisson_intervals(unblinded):
     np.testing.assert_allclose([stats.poisson.sf(counts - 1, low), stats.poisson.cdf(counts, high)], 0.158655, 1e-5)
 
 
+def test_bins_outside_a_selection_have_no_points_and_the_title_names_it(unblinded):
+    figure = plots.fit_observable(
+        replace(unblinded.select("ht < 800"), record={"category": "forward"}).select("ht > 0")
+    )
+    assert np.isfinite(figure.axes[0].lines[1].get_xdata()).tolist() == [True] * 3 + [False] * 3
+    assert "forward, nj ≥ 9, eta ≥ 2, ht > 0 (unblinded)" in texts(figure)
+
+
+def test_an_excess_beyond_the_ratio_pad_is_marked():
+    lower = plots.fit_observable(build(unblind=True, signal=2000)).axes[1]
+    assert [line.get_xdata().tolist() for line in lower.lines if line.get_marker() == "^"] == [[900]]
+
+
 def test_the_band_is_that_of_the_total_background(blind):
     """The subtracted background's normalisation moves the prediction against it."""
     predicted = blind.templates["signal"]["ht"]

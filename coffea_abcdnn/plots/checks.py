@@ -157,7 +157,7 @@ def contamination(result: Assessment) -> Figure:
         places = np.arange(len(shown)) + 0.8 * ((rank + 0.5) / len(names) - 0.5)
         bars[name] = axes.barh(places, [100 * region.contamination[name] for region in shown], 0.8 / len(names))
     axes.set_yticks(range(len(shown)), [shortened(region_text(result, region.label), 48) for region in shown])
-    axes.set(xlabel="Signal / data [%]", ylim=(len(shown) - 0.5, -0.5))
+    axes.set(xlabel="Signal / data where the signal peaks [%]", ylim=(len(shown) - 0.5, -0.5))
     legend(axes, bars, "lower right", bbox_to_anchor=(1, 1), ncols=len(bars), borderaxespad=0)
     return headed(figure, result.label)
 

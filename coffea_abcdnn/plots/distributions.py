@@ -154,7 +154,8 @@ def _title(result: Assessment, name: str) -> str:
     regions = result.regions
     unnamed = name == "signal" and regions is not None and len(regions.signal[name]) == 1
     where = regions.label(regions.signal[name][0]) if regions and unnamed else region_title(name)
-    return f"{region_text(result, where)} ({'blind' if result.blind else 'unblinded'})"
+    parts = [result.record.get("category"), region_text(result, where), *result.record.get("selections", ())]
+    return f"{', '.join(filter(None, parts))} ({'blind' if result.blind else 'unblinded'})"
 
 
 def _signal_panel(

@@ -16,7 +16,7 @@ from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.sums import added
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.plots.labels import x_axis
-from coffea_abcdnn.plots.style import BLUE, GREY, log_axis, plain
+from coffea_abcdnn.plots.style import BLUE, GREY, RED, log_axis, plain, shortened
 from coffea_abcdnn.plots.sums import leading
 
 __all__ = ["Panel", "falls_steeply", "legend"]
@@ -86,6 +86,7 @@ class Panel:
         self._width = float(np.sort(widths)[(len(widths) - 1) // 2])
         self._scale = self._width / widths
         self._peaks, self._reach, self._ratio_label = np.zeros(len(widths)), [0.04], "Rel. to pred."
+        self._points: tuple[Floats, Floats] | None = None
         heights = (self.total.values * self._scale)[self.total.values > 0]
         self._log = len(heights) > 0 and (falls_steeply(heights) if log is None else log)
         self._floor = max(0.3 * heights.min(), 1e-7 * heights.max()) if self._log else 0.0
@@ -149,6 +150,9 @@ class Panel:
         low, high = values - data.errors(), values + data.errors()
         if np.array_equal(values, data.variances):
             low, high = np.nan_to_num(gammaincinv(values, ndtr(-1))), gammaincinv(values + 1, ndtr(1))
+        # A bin with neither data nor background lies outside the selection. It may still be blind, so it gets no point.
+        centres = np.where((values != 0) | (self.total.values > 0), centres, np.nan)
+        self._points = centres, self._ratio(values)
         for axes, factor in ((self._lower, self._ratio(np.ones_like(values))), (self._upper, self._scale)):
             # One broken line for all the bars draws several times faster than errorbar.
             bars = np.c_[low * factor, high * factor, np.full(len(values), np.nan)].ravel()
@@ -184,9 +188,11 @@ class Panel:
             top = max(top, min(halves) / max(0.35, share))
         if inside:
             box = {"facecolor": "white", "linewidth": 0, "pad": 1}
-            self._upper.text(0.04, 0.96, plain(title), transform=self._upper.transAxes, va="top", size=12, bbox=box)
+            self._upper.text(
+                0.04, 0.96, shortened(title, 62), transform=self._upper.transAxes, va="top", size=12, bbox=box
+            )
         else:
-            self._upper.set_title(plain(title), loc="left")
+            self._upper.set_title(shortened(title, 50), loc="left")
         if self._log:
             log_axis(self._upper, self._floor, self._floor * math.exp(top))
         else:
@@ -196,8 +202,17 @@ class Panel:
         self._upper.set_ylabel("Events / bin" if binning.unrolled else plain(_per_width(self._width, binning.title)))
         reach = min(1.0, 1.7 * max(self._reach))
         self._lower.set_ylim(1 - reach, 1 + reach)
+        self._mark_beyond(reach)
         self._lower.set_ylabel(self._ratio_label, size=13 if inside else 10)
         self._lower.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], prune="upper"))
+
+    def _mark_beyond(self, reach: float) -> None:
+        """An arrowhead stands for a point that is off the lower pad, since those are the ones that matter."""
+        if self._points is not None:
+            centres, ratios = self._points
+            for side, marker in ((1, "^"), (-1, "v")):
+                if (beyond := centres[side * (ratios - 1) > reach]).size:
+                    self._lower.plot(beyond, 0 * beyond + 1 + 0.92 * side * reach, marker, color=RED, markersize=5)
 
     def _band(self, name: str, errors: Floats, look: Mapping[str, Any]) -> None:
         if errors.any():

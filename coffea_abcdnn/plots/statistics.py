@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,7 +59,8 @@ def post_fit(review: "Review", channel: str | None = None, *, log: bool | None =
             panel.points(Template(edges, fitted.data, fitted.data), "Data", "bkg.")
         title = f"{name}, post-fit" + " (Asimov)" * (fitted.data is None)
         panel.finish(binning, title, with_legend=name == names[0], inside=alone)
-    return headed(figure, review.measurement.about.label)
+    label = review.measurement.about.label  # its luminosity is that of all eras together
+    return headed(figure, label if len(names) == len(review.channels) else replace(label, luminosity=None))
 
 
 @styled

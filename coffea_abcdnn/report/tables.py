@@ -146,7 +146,7 @@ def control_table(result: Assessment) -> Table:
     regions = result.control_regions
     fixed = any(region.background for region in regions)
     signals = contaminating(result)
-    header = ["Region", "Data", *["Fixed backgrounds"] * fixed, *(f"{name} / data" for name in signals)]
+    header = ["Region", "Data", *["Fixed backgrounds"] * fixed, *(f"{name} / data at its peak" for name in signals)]
     rows = [
         [region_text(result, region.label), count_text(region.data), *[count_text(region.background)] * fixed]
         + [_share_text(region.contamination[name]) for name in signals]

@@ -78,7 +78,7 @@ def _result(job: Job, outcome: Outcome, category: str, own: CategoryOutcome, rec
         observed=own.observed,
         observable=config.observable,
         name="_".join(filter(None, [config.name, category])),
-        record={**record, **own.record},
+        record={**record, **own.record, **({"category": category} if category else {})},
     )
     result = replace(
         result,
