@@ -107,6 +107,12 @@ class Result(Assessment):
             raise InputError(f"There is no feature {fitted!r}. {suggest(fitted, binnings)}")
 
         def within(region: str, table: Columns) -> Columns:
+            """With the values of any observable whose code cannot be stored."""
+            table = in_region(region, table)
+            derived = (part for each in binnings.values() if isinstance(part := each.observable, Derived))
+            return table | {each.name: each(table) for each in derived if each.function}
+
+        def in_region(region: str, table: Columns) -> Columns:
             return table if regions is None else split(table, regions, {region: regions.signal[region]})[region]
 
         variations = {

@@ -143,10 +143,7 @@ class Search:
 
         for name, result in self.results.items():
             result.stage(folder / self.folder_of(name), fit=False)
-        inputs, links = self.fit_inputs(), (f"{self.folder_of(name)}/report.html" for name in self.results)
-        linked = zip(inputs.verdicts.items(), links, strict=True)
-        verdicts = {name: verdict.model_copy(update={"report": link}) for (name, verdict), link in linked}
-        replace(inputs, verdicts=verdicts).stage(folder / "fit")
+        self.fit_inputs().linked([f"{self.folder_of(name)}/report.html" for name in self.results]).stage(folder / "fit")
         storage.write_json(folder / _SUMMARY, self.summary(), "summary")
         write_overview(folder, self.name)
 
@@ -193,12 +190,17 @@ def combine(
 
 
 def stage_combination(
-    results: Sequence[Result | Search], folder: Path, observable: Observable | Binning | None = None, axis: Axis = None
+    results: Sequence[Result | Search],
+    folder: Path,
+    observable: Observable | Binning | None = None,
+    axis: Axis = None,
+    reports: Sequence[str] = (),
 ) -> None:
-    """As `combine`, into an empty `folder` that the caller publishes."""
+    """As `combine`, into an empty `folder` that the caller publishes. `reports` are links to the results' own."""
     if not results:
         raise InputError("Give at least one result to combine.")
     parts = [result.fit_inputs(observable, axis) for result in results]
+    parts = [part.linked([link] * len(part.verdicts)) for part, link in zip(parts, reports, strict=False)] or parts
     labels = [part.label for part in parts]
     shared = {
         key: getattr(labels[0], key) for key in ("experiment", "energy") if len({getattr(e, key) for e in labels}) == 1

@@ -142,7 +142,7 @@ def varying(forced=None):
         weights.add("tilt", np.ones(len(x)), weightUp=tilt, weightDown=tilt**-0.5)
         noise = np.random.default_rng(0).lognormal(0.05, 0.1, len(x))
         weights.add("noise", np.ones(len(x)), weightUp=noise)
-        columns |= {"low": np.where(x < 70, 0.8, 1), "high": np.where(x < 70, 1.3, 1)}
+        columns |= {"low": np.where(x < 100, 0.8, 1), "high": np.where(x < 100, 1.3, 1)}
         fixed = {"tiltUp": tilt, "tiltDown": tilt**-0.5, "stepUp": columns["high"], "xsecDown": np.full(len(x), 0.9)}
         return columns | {"weight": fixed.get(forced, weights)}
 
@@ -230,11 +230,20 @@ def test_systematics_by_era_and_on_one_eras_sample(tmp_path):
             for s in channel["samples"]
         }
         expected = {"lumi": 1.02, f"btag_{era}": 1.05} | ({"early": 1.2} if era == "2017" else {})
-        assert rates["s"] == rates[f"top{era}"] == pytest.approx(expected)
+        assert [rates["s"], rates[f"top{era}"]] == [pytest.approx(expected)] * 2
         # What is subtracted has the data's shape, so the prediction falls by as many events as the background gains.
         assert rates["prediction"].get("early", 1) == pytest.approx(
             1 - 0.2 * 2500 / 27_500 * (era == "2017"), abs=0.006
         )
+
+
+def test_without_eras_the_categories_share_a_systematic_by_era(tmp_path):
+    samples = sample(tmp_path, "data", events(30_000, 0), "data") | sample(
+        tmp_path, "top", events(5000, 1), "background"
+    )
+    systematics = {"btag": {"rate": "5%", "per_era": True}}
+    run(search(samples, name="early", categories=["up", "down"], systematics=systematics), tmp_path / "out")
+    assert [name for name in parameters(workspace(tmp_path / "out/fit")) if "btag" in name] == ["btag_early"]
 
 
 def test_signal_in_the_control_regions_is_fitted_at_its_true_strength(tmp_path):
@@ -293,17 +302,18 @@ def test_each_signal_is_a_hypothesis_unless_joined(tmp_path):
     assert result.summary()["channels"]["channel"]["net_signals"] == pytest.approx(dict.fromkeys(found, 100))
 
 
-def test_validation_regions_and_a_closure_on_simulation_test_the_yield(tmp_path):
+def test_a_region_of_ones_own_and_a_closure_on_simulation(tmp_path):
     simulated = events(100_000, 1)
     excess = np.r_[np.arange(100_000), np.flatnonzero(in_signal_region(simulated))[:1500]]
     samples = sample(tmp_path, "data", table := events(100_000, 0), "data")
     samples |= sample(tmp_path, "mc", rows(simulated, excess), "simulation")
     result = run(search(samples, validation={"regions": {"mine": {"nj": 8, "nb": 3}}}), tmp_path / "out")
+    assert [closure.region for closure in result.estimate.closures] == ["mine", "the signal region in simulation"]
     yields = {check.region: check for check in result.validation.checks if check.kind == "yield"}
     counts = np.histogram2d(table["nj"], table["nb"], [[7, 8, 9], [2, 3, 4]])[0]
-    assert 1 + yields["mine"].size == pytest.approx(
-        counts[1, 1] / (counts[0, 1] * counts[1, 0] / counts[0, 0]), rel=0.01
-    )
+    expected = counts[0, 1] * counts[1, 0] / counts[0, 0]
+    assert result.estimate.closures[0].prediction.total.value == pytest.approx(expected, rel=0.01)
+    assert "mine" not in yields
     assert yields["the signal region in simulation"].size == pytest.approx(1500 / 5714, abs=0.08)
     assert result.passed is False
     assert result.total.error > 0.15 * result.total.value

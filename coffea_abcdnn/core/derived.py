@@ -49,6 +49,8 @@ class Derived:
         if not length(table):
             return np.zeros(0, bool if self.is_cut else np.float32)
         if self.formula is None and self.function is None:
+            if self.name in table:
+                return table[self.name]
             raise InputError(
                 f"{self.name!r} comes from a model or a function, and a stored result holds no code. "
                 "For other bins or new figures, run the config again, or pass that function as the observable."

@@ -57,7 +57,12 @@ class FitInputs:
         verdicts: dict[str, Verdict] = {}
         for number, part in enumerate(parts, 1):
             names = {name: name if counts[name] == 1 else f"{name}{number}" for name in part.verdicts}
-            channels += [replace(channel, run=names[channel.run]) for channel in part.channels]
+            channels += [
+                each
+                if names[each.run] == each.run
+                else replace(each, run=names[each.run], period=f"{each.period}{number}")
+                for each in part.channels
+            ]
             verdicts |= {names[name]: verdict for name, verdict in part.verdicts.items()}
         signals: dict[str, Mapping[str, Any]] = {}
         for name, described in (each for part in parts for each in part.signals.items()):
@@ -66,6 +71,11 @@ class FitInputs:
         axes = tuple(axis for part in parts for axis in part.axes)
         remarks = tuple(dict.fromkeys(remark for part in parts for remark in part.remarks))
         return cls(tuple(channels), axes, verdicts, label, signals, remarks)
+
+    def linked(self, reports: Sequence[str]) -> "FitInputs":
+        """With the path of each verdict's report."""
+        pairs = zip(self.verdicts.items(), reports, strict=True)
+        return replace(self, verdicts={name: each.model_copy(update={"report": link}) for (name, each), link in pairs})
 
     def stage(self, folder: Path) -> None:
         """Write the files of `write_fit` into an empty `folder`."""

@@ -46,6 +46,7 @@ class Channel:
         era: The era's name, if there are eras.
         family: The method and the observable. Estimates of one family share their bias.
         mark: A hash of the estimate, which keeps its statistical parameters apart from another's of the same name.
+        period: What stands for the era where there are none: the name of the run, without the category's.
         pruned: Each process and nuisance parameter whose shape was only noise, and is left out.
     """
 
@@ -59,6 +60,7 @@ class Channel:
     era: str | None = None
     family: str = ""
     mark: str = ""
+    period: str = ""
     pruned: tuple[tuple[str, Nuisance], ...] = ()
 
     @property
@@ -81,7 +83,7 @@ class Channel:
             "run": (self._run, self.mark, nuisance.name),
             "region": (family, self.region, nuisance.name),
             "method": (family, nuisance.name),
-            "era": (nuisance.name, self.era or self._run),
+            "era": (nuisance.name, self.era or self.period or self._run),
             "all": (nuisance.name,),
         }
         return _joined(*parts[nuisance.scope])

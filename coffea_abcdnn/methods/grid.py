@@ -14,6 +14,7 @@ from coffea_abcdnn.core.prediction import Closure, Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
+from coffea_abcdnn.methods.abcd.stencil import Stencil
 from coffea_abcdnn.methods.binning import binnings
 from coffea_abcdnn.methods.protocol import CategoryOutcome, ChunkReader, Method, Outcome
 from coffea_abcdnn.methods.responses import perturbed, with_systematics
@@ -124,7 +125,14 @@ class GridMethod(Method):
             injected = {name: self._injected(job, samples, name) for name in job.config.validation.injection}
         except InputError as error:
             raise InputError(f"In the category {category!r}: {error}") if category else error from None
-        estimate = replace(estimate, closures=(*estimate.closures, *closures))
+        # A region of the user's that the method tests by itself would count twice.
+        named = {
+            layout.label(cells[0])
+            for name, layout in _validation_layouts(job.config)
+            if not (cells := layout.signal[name])[1:]
+        }
+        own = (closure for closure in estimate.closures if closure.region not in named)
+        estimate = replace(estimate, closures=(*own, *closures))
         return CategoryOutcome(estimate, samples, self.bins(job, samples, estimate), extraction.observed, injected)
 
     def _validation_regions(self, job: "Job", samples: Samples) -> Iterator[Closure]:
@@ -137,7 +145,7 @@ class GridMethod(Method):
             except InputError as error:
                 raise InputError(f"validation.regions.{name}: {error}") from error
             observed = _within(concatenate([samples.data, *known]), layout, name)
-            yield Closure(name, estimate.predictions[name], observed)
+            yield Closure(name, estimate.predictions[name], observed, _tests_yield(layout, job.config.grid))
 
     def _simulation_closure(self, job: "Job", samples: Samples) -> Iterator[Closure]:
         """Take the simulation for data, and predict its signal regions from its control regions."""
@@ -154,8 +162,6 @@ class GridMethod(Method):
 
     def _injected(self, job: "Job", samples: Samples, signal: str) -> Estimate:
         """Estimate again, with a signal among the data."""
-        if signal not in samples.signals:
-            raise InputError(f"validation.injection: there is no signal {signal!r}. {suggest(signal, samples.signals)}")
         regions, events = job.config.grid, samples.signals[signal]
         added = scaled(_within(events, regions), job.config.validation.injection[signal])
         spoilt = replace(samples, data=concatenate([samples.data, added]), signals={signal: events})
@@ -171,6 +177,13 @@ def _validation_layouts(settings: AnalysisSettings) -> Iterator[tuple[str, Regio
             raise InputError(f"validation.regions.{name} holds {grid.label(min(blind))}, which is blind.")
         hidden = tuple(sorted(set(range(grid.size)) - set(grid.control)))
         yield name, replace(grid, signal={name: chosen}, excluded=hidden)
+
+
+def _tests_yield(layout: Regions, real: Regions) -> bool:
+    """A region whose yield has only a cruder formula than the signal region's says nothing about that."""
+    signal = Stencil.find(real, [cell for cells in real.signal.values() for cell in cells][-1])
+    stencils = (Stencil.find(layout, cell) for cells in layout.signal.values() for cell in cells)
+    return not any(signal and stencil and stencil.is_harder_than(signal, real) for stencil in stencils)
 
 
 def _within(table: Columns, regions: Regions, signal: str | None = None) -> Columns:

@@ -12,7 +12,6 @@ import numpy as np
 from coffea_abcdnn.config.validation import UnblindPart
 from coffea_abcdnn.core.columns import Columns, concatenate, take
 from coffea_abcdnn.core.derived import unrolled
-from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.restriction import passing, scaled_prediction
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.extraction.job import Job
@@ -67,9 +66,6 @@ def _joined(job: Job, results: Mapping[str, Result], record: Mapping[str, Any]) 
 
 def _result(job: Job, outcome: Outcome, category: str, own: CategoryOutcome, record: Mapping[str, Any]) -> Result:
     config, figures = job.config, job.config.figures
-    for signal in figures.signals or ():
-        if signal not in own.samples.signals:
-            raise InputError(f"figures.signals: there is no signal {signal!r}. {suggest(signal, own.samples.signals)}")
     result = Result.build(
         own.estimate,
         own.samples,

@@ -1,5 +1,6 @@
 """The public calls that the command line wraps."""
 
+import os
 import platform
 import re
 import shutil
@@ -72,6 +73,7 @@ def run_steps(
             open_pool(config.execution, client) as pool,
             Job(config, pool, folder.work, last, fresh=fresh, collected=collected) as job,
         ):
+            _check_signal_names(job)
             outcome = config.method.run(job)
             if last:
                 raise InputError(f"This config has no step {step!r}.")
@@ -132,10 +134,24 @@ def combine_runs(runs: Iterable[Location], output: Location) -> None:
     from coffea_abcdnn.report.overview import write_overview
     from coffea_abcdnn.search import load_run, stage_combination
 
-    results = [load_run(Path(folder)) for folder in runs]
+    places = [Path(folder).resolve() for folder in runs]
+    results = list(map(load_run, places))
     with open_output(output, "combination") as folder, folder.publishing() as staging:
-        stage_combination(results, staging)
+        reports = [Path(os.path.relpath(place / "report.html", folder.folder)).as_posix() for place in places]
+        stage_combination(results, staging, reports=reports)
         write_overview(staging, "Combination")
+
+
+def _check_signal_names(job: Job) -> None:
+    """Refuse a setting that names no signal, before any event is read."""
+    given = {
+        "figures.signals": job.config.figures.signals or (),
+        "validation.injection": job.config.validation.injection,
+    }
+    for key, names in given.items():
+        for name in names:
+            if name not in (known := {dataset.process for dataset in job.datasets if dataset.role == "signal"}):
+                raise InputError(f"{key}: there is no signal {name!r}. {suggest(name, known)}")
 
 
 def _report(config: Config, job: Job, outcome: Outcome, output: OutputFolder) -> Any:
