@@ -5,7 +5,7 @@ site_dir: build/docs
 use_directory_urls: false  # so that it opens from the disk
 strict: true
 theme: {name: readthedocs, highlightjs: false}
-nav: [index.md, fit.md, plots.md, hemispheres.md]
+nav: [index.md, fit.md, plots.md, hemispheres.md, methods.md]
 plugins:
   - mkdocstrings:
       handlers:

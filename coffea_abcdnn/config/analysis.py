@@ -121,7 +121,11 @@ class AnalysisSettings(Section):
         return {name: sample.role_as(name) for name, sample in self.samples.items()}
 
     def check_observables(self, columns: Iterable[str]) -> None:
-        """Refuse an observable or a cut that needs more than the features, the method's `columns` and each other."""
+        """Refuse an observable or a cut that needs a column which predicted events will not have.
+
+        Args:
+            columns: Those that the method's events carry besides the features.
+        """
         known = [*self.features, *columns]
         for name, observable in self.observables.items():
             if name in (*known, *RESERVED):

@@ -50,11 +50,26 @@ class Nuisance:
 
     @classmethod
     def systematic(cls, name: str, scope: Scope = "all") -> "Nuisance":
-        """A user's systematic, which is a source of its own."""
+        """Describe a user's systematic.
+
+        Args:
+            name: As in the config.
+            scope: The channels that share it.
+
+        Returns:
+            A parameter that is a source of its own.
+        """
         return cls(name, name, scope)
 
     def component(self, rank: int) -> "Nuisance":
-        """One of several independent directions of this uncertainty. They differ between signal regions."""
+        """Name one of several independent directions of this uncertainty.
+
+        Args:
+            rank: Its number, from zero.
+
+        Returns:
+            A parameter of the same source. Signal regions do not share it.
+        """
         return Nuisance(f"{self.name}_{rank}", self.source, "region" if self.scope == "method" else "channel")
 
 
@@ -75,7 +90,14 @@ _LABELS = {
 
 
 def yield_statistics(rank: int = 0) -> Nuisance:
-    """The statistical error of a yield. Several signal regions need as many, to correlate as they should."""
+    """Name the statistical error of a yield.
+
+    Args:
+        rank: Its number, from zero. Several signal regions need as many, to correlate as they should.
+
+    Returns:
+        A parameter that the signal regions of one estimate share.
+    """
     return Nuisance(f"yield_stat{rank + 1 if rank else ''}", STATISTICS.source, "run")
 
 
@@ -97,14 +119,26 @@ def split_side(variation: str) -> tuple[str, str] | None:
 
 @dataclass(frozen=True)
 class Rate:
-    """The factors on a total with a nuisance parameter at −1σ and at +1σ."""
+    """A nuisance parameter's factors on a total.
+
+    Args:
+        down: The factor at −1σ.
+        up: The factor at +1σ.
+    """
 
     down: float
     up: float
 
     @classmethod
     def symmetric(cls, relative: float) -> "Rate":
-        """Log-normal: 1 + |r| on the side of the sign of r, and 1 / (1 + |r|) on the other."""
+        """Make a log-normal rate.
+
+        Args:
+            relative: The signed relative error r.
+
+        Returns:
+            1 + |r| on the side of the sign of r, and 1 / (1 + |r|) on the other.
+        """
         factor = 1 + abs(relative)
         return cls(1 / factor, factor) if relative >= 0 else cls(factor, 1 / factor)
 

@@ -38,7 +38,12 @@ LEAST_FACTOR = 0.01
 
 @dataclass(frozen=True)
 class Yield:
-    """A number of events, and each nuisance parameter's factors on it."""
+    """A number of events with its uncertainties.
+
+    Args:
+        value: The number.
+        rates: Each nuisance parameter's factors on it.
+    """
 
     value: float
     rates: Mapping[Nuisance, Rate] = field(default_factory=dict)
@@ -59,14 +64,33 @@ class Shape(ABC):
 
     @abstractmethod
     def events(self) -> Columns:
-        """The nominal events, with weights of any positive sum."""
+        """Give the nominal events.
+
+        Returns:
+            A table whose weights have any positive sum.
+        """
 
     @abstractmethod
     def template(self, binning: Binning) -> Template:
-        """Contents of any positive sum, their variances, covariance and shape variations. No rates."""
+        """Bin the shape.
+
+        Args:
+            binning: The observable and its bins.
+
+        Returns:
+            Contents of any positive sum, with their variances, covariance and shape variations, but no rates.
+        """
 
     def shared_noise(self, binning: Binning, observed: Columns) -> Floats | None:
-        """Cov(contents[i], observed[j]), for a closure's shape made from the events it is compared with."""
+        """Allow for a closure test whose prediction is made from the events that it is compared with.
+
+        Args:
+            binning: The observable and its bins.
+            observed: Those events.
+
+        Returns:
+            Cov(contents[i], observed[j]), or None if the two are independent.
+        """
         return None
 
 
@@ -116,7 +140,14 @@ class Prediction:
     systematics: Mapping[Nuisance, tuple[str, str]] = field(default_factory=dict)
 
     def with_systematics(self, systematics: Mapping[Nuisance, tuple[str, str]]) -> "Prediction":
-        """A copy with further `systematics`, which enter its yield's uncertainty and every template."""
+        """Let further nuisance parameters act through the `responses`.
+
+        Args:
+            systematics: For each, the keys of its responses at −1σ and at +1σ.
+
+        Returns:
+            A copy, in which they enter the yield's uncertainty and every template.
+        """
         value, rates = self.total.value, dict(self.total.rates)
         for nuisance, keys in systematics.items():
             if any(changes := [self.responses[key].total for key in keys]):
@@ -124,12 +155,23 @@ class Prediction:
         return replace(self, total=Yield(value, rates), systematics={**self.systematics, **systematics})
 
     def events(self) -> Columns:
-        """The predicted events, as a table whose `weight` sums to the yield."""
+        """Give the predicted events.
+
+        Returns:
+            A table whose `weight` sums to the yield.
+        """
         events = self.shape.events()
         return scaled(events, self.total.value / weights(events).sum())
 
     def template(self, binning: Binning) -> Template:
-        """The prediction in the bins of `binning`, with every uncertainty as a variation or a bin variance."""
+        """Bin the prediction.
+
+        Args:
+            binning: The observable and its bins.
+
+        Returns:
+            The contents, with every uncertainty as a variation or a bin variance.
+        """
         template = self.shape.template(binning)
         template = template.scaled(self.total.value / template.total)
         shapes = dict(template.shapes)
@@ -152,7 +194,15 @@ class Prediction:
         return variations_hist(binning, self.template(binning))
 
     def binning(self, observable: Observable, axis: Axis = None) -> Binning:
-        """The bins that `hist` uses for the same `observable` and `axis`."""
+        """Choose bins as `hist` does.
+
+        Args:
+            observable: A column's name, or a function of the columns.
+            axis: A `hist` axis, the bin edges, a number of bins, or None to choose from the events.
+
+        Returns:
+            The observable with its bins.
+        """
         if axis is None or isinstance(axis, int):
             return default_binning(observable, self.shape.events(), bins=axis)
         return Binning(observable, np.asarray(getattr(axis, "edges", axis)), getattr(axis, "label", ""))
@@ -182,9 +232,13 @@ class Closure:
 class Estimate:
     """A method's whole answer, before validation.
 
-    `fitted` is the model in each control region, by label, and `source` the events that it starts
-    from: both are for plots alone, as are the method's own `diagnostics`. `reference` is a simpler method's
-    prediction of each feature, by signal region, to draw beside this one.
+    Args:
+        predictions: Each signal region's, by name.
+        closures: The regions that were predicted without their own data, to test the method.
+        fitted: For figures: the model's events in each control region, by label.
+        source: For figures: the events that the model starts from.
+        diagnostics: The method's own record, for its part of the report.
+        reference: For figures: a simpler method's prediction of each feature, by signal region.
     """
 
     predictions: Mapping[str, Prediction]

@@ -87,7 +87,14 @@ class Regions:
         return tuple(sorted(set(range(self.size)) - set(self.excluded)))
 
     def cells(self, table: Mapping[str, Array]) -> Array:
-        """The cell of each event of `table`, or NO_CELL if it lies below a first edge or has a NaN control."""
+        """Sort events into the cells.
+
+        Args:
+            table: Events, as columns by name.
+
+        Returns:
+            Each one's cell, or NO_CELL if it lies below a first edge or has a NaN control.
+        """
         index, inside = np.zeros((), np.int16), np.ones((), bool)
         for name, edges in self.edges.items():
             values = column(table, name)
@@ -97,23 +104,51 @@ class Regions:
         return np.where(inside, index, NO_CELL)
 
     def below(self, table: Mapping[str, Array]) -> Array:
-        """Whether each event of `table` lies below some control's first edge, whatever its other controls hold."""
+        """Find the events that lie under the grid.
+
+        Args:
+            table: Events, as columns by name.
+
+        Returns:
+            Whether each is below some control's first edge, whatever its other controls hold.
+        """
         firsts = ((column(table, name), edges[0]) for name, edges in self.edges.items())
         return np.asarray(np.any([values < in_precision_of(values, edge) for values, edge in firsts], axis=0))
 
     def position(self, cell: int) -> tuple[int, ...]:
-        """The bin of each control that `cell` lies in."""
+        """Locate a cell in the grid.
+
+        Args:
+            cell: Its number.
+
+        Returns:
+            Its bin of each control.
+        """
         return tuple(int(index) for index in np.unravel_index(cell, self.shape))
 
     def label(self, cell: int) -> str:
-        """The name of `cell`, as "7 ≤ nj < 8, nb ≥ 3"."""
+        """Name a cell.
+
+        Args:
+            cell: Its number.
+
+        Returns:
+            Its edges, as "7 ≤ nj < 8, nb ≥ 3".
+        """
         return ", ".join(
             _bin_label(name, edges, at)
             for (name, edges), at in zip(self.edges.items(), self.position(cell), strict=True)
         )
 
     def holding_out(self, cell: int) -> "Regions":
-        """The layout that predicts the control region `cell` from the others, for a closure test."""
+        """Lay out a closure test.
+
+        Args:
+            cell: The control region to predict from the others.
+
+        Returns:
+            The grid with that cell as its signal region, and with the real ones excluded.
+        """
         excluded = sorted(set(self.excluded).union(*self.signal.values()))
         return replace(self, signal={self.label(cell): (cell,)}, excluded=tuple(excluded))
 
@@ -127,7 +162,14 @@ class Regions:
             raise InputError(f"The grid has {self.size} regions; the limit is {MAX_CELLS}.")
 
     def select(self, cells: Cells) -> tuple[int, ...]:
-        """The numbers of the `cells`, which are named as in `grid`."""
+        """Look up cells.
+
+        Args:
+            cells: Their bins of each control, as for `grid`.
+
+        Returns:
+            Their numbers.
+        """
         chosen = {name: list(range(len(edges))) for name, edges in self.edges.items()}
         for name, wanted in cells.items():
             if name not in self.edges:

@@ -74,7 +74,14 @@ class Binning:
         return self.label or self.name
 
     def values(self, table: Columns) -> Array:
-        """The observable for each event of `table`."""
+        """Compute the observable.
+
+        Args:
+            table: Events, as columns by name.
+
+        Returns:
+            Its value for each.
+        """
         observable = self.observable
         values = np.asarray(column(table, observable) if isinstance(observable, str) else observable(table))
         if values.shape != (length(table),):
@@ -84,11 +91,25 @@ class Binning:
         return values
 
     def index(self, table: Columns) -> Array:
-        """The bin of each event of `table`."""
+        """Sort events into the bins.
+
+        Args:
+            table: Events, as columns by name.
+
+        Returns:
+            Each one's bin, counted from zero.
+        """
         return np.searchsorted(self.edges[1:-1], self.values(table), "right")
 
     def fill(self, table: Columns) -> "Template":
-        """The plain histogram of `table`: Σw, with Σw² as its variance."""
+        """Make a plain histogram.
+
+        Args:
+            table: Events, as columns by name.
+
+        Returns:
+            Σw in each bin, with Σw² as its variance.
+        """
         index, weight = self.index(table), weights(table)
         sums, squares = (np.bincount(index, w, self.size).astype(np.float64) for w in (weight, weight**2))
         return Template(self.edges, sums, squares)

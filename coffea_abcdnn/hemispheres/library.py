@@ -22,9 +22,12 @@ MAX_EVENTS = 100_000_000
 
 @dataclass(frozen=True, eq=False)
 class Library:
-    """The search always covers all `keys`, so it is exact however the jets are divided into `shards`.
+    """The donor hemispheres. The search covers all their keys, so it is exact however the jets are divided.
 
-    A shard is its jets, or the file that `Hemispheres.save` wrote. `sizes` counts their hemispheres.
+    Attributes:
+        keys: What each hemisphere is matched by.
+        shards: The jets, in parts. Each is in memory, or is the file that `Hemispheres.save` wrote.
+        sizes: The number of hemispheres in each shard.
     """
 
     keys: Keys
@@ -61,10 +64,18 @@ class Library:
 
     @cached_property
     def index(self) -> Index:
+        """The structure that the search for neighbours uses. It is built on first use."""
         return Index(self.keys)
 
     def fetch(self, donors: Array) -> tuple[Halves, Array]:
-        """Hemispheres among which are the `donors`, and the donors' places there. Negative ones stay so."""
+        """Read the jets of some donors.
+
+        Args:
+            donors: Their positions in the library. A negative one stands for no donor, and stays negative.
+
+        Returns:
+            Hemispheres that include them, and their positions among those.
+        """
         if len(self.shards) == 1:
             return self._shard(0), donors
         wanted = np.zeros(sum(self.sizes) + 1, bool)

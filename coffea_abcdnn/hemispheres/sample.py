@@ -31,6 +31,12 @@ class Hemispheres:
     """Events split along their transverse thrust axis, as recipients and as a library of donors.
 
     Hemisphere mixing is described in arXiv:1810.11854. Start with `Hemispheres.from_jets`.
+
+    Attributes:
+        halves: The jets of each hemisphere. Those of event i are at 2i and 2i + 1.
+        keys: What each hemisphere is matched by.
+        weight: Each event's weight.
+        carried: Further fields of each event, which its mixed events keep.
     """
 
     halves: Halves
@@ -141,13 +147,21 @@ class Hemispheres:
         return Mixer(self, donors, int(ks.max()), boost=boost).every(ks).events
 
     def events(self) -> ak.Array:
-        """The events as they were, with the fields of mixed events that are not about donors."""
+        """Put the halves back together.
+
+        Returns:
+            The events as they were, with the fields of mixed events that are not about donors.
+        """
         jets = flat_jets.jagged(self.halves.jets, self.halves.offsets[::2].copy())
         jets = jets[ak.argsort(jets["pt"], ascending=False)]
         return flat_jets.events({"Jet": ak.to_packed(jets), **self.event_fields(np.arange(len(self)))})
 
     def table(self) -> ak.Array:
-        """As (events, 2): each hemisphere's jets `Jet`, `n_jets`, `n_tags`, its `axis` and its matching variables."""
+        """List the hemispheres.
+
+        Returns:
+            As (events, 2): each one's jets `Jet`, `n_jets`, `n_tags`, its `axis` and its matching variables.
+        """
         n_jets, n_tags = np.divmod(self.keys.categories, CATEGORIES)
         fields = {"n_jets": n_jets, "n_tags": n_tags, "axis": self.halves.frames[:, 0]}
         fields |= dict(zip(self.keys.variables, self.keys.values.T, strict=True))
@@ -176,7 +190,14 @@ class Hemispheres:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Hemispheres":
-        """The events whose `state` this is."""
+        """Rebuild events from plain data.
+
+        Args:
+            state: What `Hemispheres.state` gave.
+
+        Returns:
+            Those events.
+        """
         carried = {name: flat_jets.unpack(*packed) for name, packed in state["carried"].items()}
         return cls(Halves.from_plain(state["halves"]), state["keys"], state[WEIGHT], carried)
 
@@ -186,14 +207,28 @@ class Hemispheres:
         return Library(self.keys, [self.halves], [len(self.halves)])
 
     def take(self, rows: Array) -> "Hemispheres":
-        """The events at the positions `rows`."""
+        """Select events.
+
+        Args:
+            rows: Their positions.
+
+        Returns:
+            Those events, in that order.
+        """
         keys, slots = self.keys, (2 * rows[:, None] + np.arange(2)).ravel()
         keys = replace(keys, categories=keys.categories[slots], values=keys.values[slots], owners=keys.owners[rows])
         carried = {name: ak.to_packed(values[rows]) for name, values in self.carried.items()}
         return Hemispheres(self.halves.take(slots), keys, self.weight[rows], carried)
 
     def event_fields(self, rows: Array) -> dict[str, Any]:
-        """The weight, the identity and the carried fields of the events at the positions `rows`."""
+        """Collect what belongs to whole events.
+
+        Args:
+            rows: The events' positions.
+
+        Returns:
+            Their weight, their identity and their carried fields, by name.
+        """
         first = 2 * rows
         ids = {name: values.take(first) for name, values in self.halves.ids.items()}
         carried = {name: ak.to_packed(values[rows]) for name, values in self.carried.items()}
@@ -206,7 +241,11 @@ class Hemispheres:
         return f"<Hemispheres of {len(self):,} events, matched on {', '.join(self.keys.variables)}>"
 
     def state(self) -> dict[str, Any]:
-        """As plain data."""
+        """Prepare the events for storage.
+
+        Returns:
+            Plain data, for `Hemispheres.from_state`.
+        """
         carried = {name: flat_jets.pack(values) for name, values in self.carried.items()}
         return {"halves": self.halves.plain(), "keys": self.keys, WEIGHT: self.weight, "carried": carried}
 

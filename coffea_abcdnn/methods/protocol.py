@@ -82,7 +82,7 @@ class ChunkReader(Protocol):
 class Method(Section):
     """A way to predict a background. The fields of a subclass are the keys of `method` in a config.
 
-    Args:
+    Attributes:
         name: Its name in a config. A subclass gives it as a default.
     """
 

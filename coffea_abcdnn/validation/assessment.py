@@ -115,6 +115,7 @@ class Assessment:
 
     @cached_property
     def held_out(self) -> tuple[HeldOut, ...]:
+        """The regions of the closure tests, each with its data and its prediction."""
         return tuple(map(HeldOut, self.estimate.closures))
 
     @cached_property
@@ -212,7 +213,14 @@ class Assessment:
         return remarks
 
     def region_name(self, region: str | None) -> str:
-        """Check a signal region's name. None means the only one."""
+        """Check a signal region's name.
+
+        Args:
+            region: The name, or None for the only one.
+
+        Returns:
+            That region's name.
+        """
         names = list(self.signal_regions)
         if region is None and len(names) > 1:
             raise InputError(f"There are several signal regions, so name one: {', '.join(names)}.")
@@ -221,6 +229,14 @@ class Assessment:
         return names[0] if region is None else region
 
     def binning(self, feature: str) -> Binning:
+        """Look up the run's own bins.
+
+        Args:
+            feature: The name of a feature or a derived observable.
+
+        Returns:
+            Its bins.
+        """
         if feature not in self.binnings:
             raise InputError(f"There is no feature {feature!r}. {suggest(feature, self.binnings)}")
         return self.binnings[feature]

@@ -41,7 +41,11 @@ class Config(AnalysisSettings):
         return config
 
     def record(self) -> dict[str, Any]:
-        """Every setting, for JSON. A processor that was given as an object appears by its name."""
+        """Describe the config for summary.json.
+
+        Returns:
+            Every setting, as plain data. A processor that was given as an object appears by its name.
+        """
         processor = self.processor
         if callable(processor) or hasattr(processor, "process"):
             processor = getattr(processor, "__name__", type(processor).__name__)

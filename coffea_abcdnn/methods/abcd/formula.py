@@ -36,8 +36,14 @@ def extended_abcd(counts: ArrayLike, variances: ArrayLike | None = None) -> tupl
     """The yield and its error in the last cell of a grid of counts, whose own count is never read.
 
     [[A, B], [C, ·]] gives BC/A, and [[X, A, B], [Y, C, ·]] gives BXC²/(A²Y). A 3×3 grid gives the
-    eight-region formula, and so on in any number of dimensions. `variances` are Σw² for weighted
-    counts, and the counts themselves by default. A control region with no positive count is refused.
+    eight-region formula, and so on in any number of dimensions.
+
+    Args:
+        counts: The events in each cell. A control region with no positive count is refused.
+        variances: Σw² for weighted counts. By default the counts themselves.
+
+    Returns:
+        The yield and its statistical error.
     """
     grid = np.asarray(counts, np.float64)
     spread = grid if variances is None else np.asarray(variances, np.float64)
