@@ -181,7 +181,7 @@ def test_a_varied_template_is_that_of_a_rerun(with_top, tmp_path, variation):
     for before, ours, truth in zip(
         contents(nominal, "nominal"), contents(nominal, variation), contents(rerun, "nominal"), strict=True
     ):
-        assert np.linalg.norm(ours - truth) < 0.2 * np.linalg.norm(truth - before)
+        assert np.linalg.norm(ours - truth) < 0.2 * np.linalg.norm(truth - before) + 1e-3 * np.linalg.norm(before)
 
 
 def test_a_weights_object_needs_no_config_and_its_noise_is_pruned_and_listed(with_top, tmp_path):

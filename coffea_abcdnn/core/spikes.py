@@ -4,7 +4,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array
 
-__all__ = ["SPIKE_SHARE", "spikes"]
+__all__ = ["SPIKE_SHARE", "detached", "spikes"]
 
 SPIKE_SHARE = 0.005
 """The share of events that one value must hold to be more than rounding."""
@@ -15,20 +15,24 @@ _GAPS = 20  # in a smooth tail, one gap is hardly ever wider than the next twent
 
 
 def spikes(values: Array) -> Array:
-    """The values that hold `SPIKE_SHARE` of the events, and rarer ones at either end that stand apart.
+    """The `values` that hold `SPIKE_SHARE` of the events, and those that are `detached`, in rising order."""
+    unique, counts = np.unique(values, return_counts=True)
+    return unique[(counts >= max(_LEAST_EVENTS, SPIKE_SHARE * len(values))) | np.isin(unique, np.r_[*detached(values)])]
+
+
+def detached(values: Array) -> tuple[Array, Array]:
+    """The defaults that stand apart from the other values, however rare they are.
 
     Args:
         values: One feature of a sample.
 
     Returns:
-        The spikes, in rising order. Up to five values at an end stand apart if three or more events share each, and
-        the gap after them is wider than the next twenty gaps together.
+        Those below and those above, in rising order. Up to five values at an end stand apart if three or more events
+        share each, and the gap after them is wider than the next twenty gaps together.
     """
     unique, counts = np.unique(values, return_counts=True)
-    found = counts >= max(_LEAST_EVENTS, SPIKE_SHARE * len(values))
-    for order in (slice(None), slice(None, None, -1)):
-        found[order][: _detached(unique[order].astype(np.float64), counts[order])] = True
-    return unique[found]
+    below, above = (_detached(unique[::step].astype(np.float64), counts[::step]) for step in (1, -1))
+    return unique[:below], unique[len(unique) - above :]
 
 
 def _detached(ordered: Array, counts: Array) -> int:

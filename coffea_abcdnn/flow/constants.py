@@ -77,9 +77,12 @@ FEW_FEATURES = 6  # with more, a flow cannot follow every pair of features, and 
 
 PREPROCESSING_EVENTS = 100_000  # enough to place the quantiles of a coordinate, and quick to sort
 QUANTILE_KNOTS = 61  # of a quantile map: about one for each 0.1σ
+VALLEY_SHARE = 0.004  # of the events, between two knots that are evenly spaced: a quarter of the average
+RARE_DEFAULT = 0.02  # of the events: the MMD does not see a rarer default value, and the flow would drag it away
 POLE_MARGIN = 1e-3  # standard deviations between a bound and its logarithm's pole: an event on the bound stays finite
 # Another coordinate replaces the natural one only if 1.3 χ² + 30 is below the natural χ², so that noise cannot choose.
 COORDINATE_HANDICAP = (1.3, 30.0)
+QUANTILE_FADE = 0.6  # the range of ln χ² over which a quantile map fades in: about ten times the noise of ln χ²
 SPIKE_REACH = 6.0  # standard deviations within which a spike's events are spread: beyond, Φ rounds to 0 or 1
 NOISE_DIGITS = (1009.0, 37.31)  # far apart and incommensurate, so that the features' dequantisation is independent
 

@@ -62,7 +62,14 @@ class Coordinate:
         scores = np.array([_homogeneity_chi2(each.forward(values, middle), cells) for each in candidates])
         factor, offset = constants.COORDINATE_HANDICAP
         scores[1:] = factor * scores[1:] + offset
-        return candidates[int(scores.argmin())]
+        best = int(scores[:-1].argmin())
+        # A quantile map fades in, so that a few more events cannot switch it on and make the prediction jump.
+        strength = float(np.clip(0.5 + np.log(scores[best] / scores[-1] + 1e-9) / constants.QUANTILE_FADE, 0, 1))
+        if best or not strength:
+            return candidates[-1 if strength > 0.5 else best]
+        (given, images), plain = candidates[-1].knots, candidates[0]
+        images = strength * images + (1 - strength) * (given - plain.centre) / plain.scale
+        return replace(candidates[-1], knots=np.array([given, images]))
 
     def forward(self, values: Floats, noise: Floats) -> Floats:
         """t(x). An event in a spike with the interval (a, b) goes to Φ⁻¹(Φ(a) + noise · (Φ(b) − Φ(a))).
@@ -139,6 +146,10 @@ class Coordinate:
         # Regular knots are evenly spaced in Q, out to where 20 events are left.
         reach = float(_normal_quantile(np.array(1 - min(0.1, 20 / count))))
         ranks = (_normal_cdf(np.linspace(-reach, reach, constants.QUANTILE_KNOTS)) * count).astype(int)
+        # Further ones are evenly spaced in s. They resolve a valley between two peaks, which events then skip.
+        between = np.searchsorted(ordered, np.linspace(*np.quantile(ordered, [0.02, 0.98]), constants.QUANTILE_KNOTS))
+        sparse = between[np.r_[np.diff(between) < count * constants.VALLEY_SHARE, False]]
+        ranks = np.r_[ranks, sparse, (sparse - 1).clip(min=0)]
         ranks = np.setdiff1d(ranks.clip(max=count - 1), np.r_[starts - 1, starts, stops - 1, stops])
         # An interval starts where the last one stops, so that nothing lands in the void between two values.
         fractions = np.r_[ranks + 0.5, starts + 1e-6, stops].clip(0.25, count - 0.25) / count

@@ -45,6 +45,8 @@ class FlowEnsemble:
         members: The flows.
         moves: False if the flows are the identity, and events are only weighted.
         residual_weights: Further weights, for the features that need them.
+        bulk: (features, 2): the range of each coordinate that is not a rare default value, or None if none has any.
+            An event keeps such a value, and no other event takes it.
     """
 
     preprocessor: Preprocessor
@@ -53,6 +55,7 @@ class FlowEnsemble:
     members: tuple[Member, ...]
     moves: bool
     residual_weights: tuple[ResidualWeights, ...] = ()
+    bulk: Floats | None = None
 
     def morph(
         self, member: int, points: Array, origins: Array, destinations: Array, change: Array | float = 0.0
@@ -81,6 +84,10 @@ class FlowEnsemble:
                     moved, logs = network(parameters, network.inputs(torch.as_tensor(z.take(rows, 1))[None]))
                     y[:, rows], log_weights[rows] = moved[0].numpy(), logs[0].numpy()
         images, factors = own.standardisation.inverse(y), np.exp(log_weights.astype(np.float64))
+        if self.bulk is not None:
+            low, high = self.bulk.T
+            mirrored = images + 2 * ((low - images).clip(min=0) - (images - high).clip(min=0))
+            images = np.where((points < low) | (points > high), points, mirrored.clip(low, high))
         for each in self.residual_weights:
             factors *= each.factors(images, destinations)
         return images, factors

@@ -9,6 +9,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.spikes import detached
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.ensemble import FlowEnsemble
@@ -81,6 +82,7 @@ def fit_ensemble(
     """
     generator = np.random.default_rng(options.seed)
     preprocessor = _fit_preprocessor(source, target, design, predicted, options.bounds, pooled=pooled)
+    bulk = _bulk(preprocessor, target)
     source, target = (
         replace(each, points=preprocessor.forward(each.points, generator.random(len(each.cells))))
         for each in (source, target)
@@ -102,9 +104,11 @@ def fit_ensemble(
     fits = train_members(data, options.device, options.map_members, options.progress)
     if not all(np.isfinite(fit.history).all() for fit in fits):
         raise InputError("Training failed: a region's weights nearly cancel, or a few events carry all of them.")
-    ensemble = FlowEnsemble(preprocessor, data.architecture, design.matrix, tuple(f.member for f in fits), data.moves)
+    ensemble = FlowEnsemble(
+        preprocessor, data.architecture, design.matrix, tuple(f.member for f in fits), data.moves, bulk=bulk
+    )
     if options.reweights:
-        residual = fit_residual_weights(target, _morphed_source(ensemble, data), preprocessor.coordinates, design)
+        residual = fit_residual_weights(target, _morphed_source(ensemble, data), _spike_intervals(ensemble), design)
         ensemble = replace(ensemble, residual_weights=residual)
     return EnsembleFit(ensemble, fits)
 
@@ -118,6 +122,31 @@ def _fit_preprocessor(
         in_own_cells = replace(source, cells=source.cells + len(design.matrix))
         events = Events.joined(target.rows(slice(half)), in_own_cells, target.rows(slice(half, None)))
     return Preprocessor.fit(events, bounds, partial(_extrapolate, design, target, predicted))
+
+
+def _bulk(preprocessor: Preprocessor, events: Events) -> Floats | None:
+    """`FlowEnsemble.bulk`, from raw events."""
+    sample = events.rows(slice(constants.PREPROCESSING_EVENTS))
+    bulk = np.tile([-np.inf, np.inf], (len(preprocessor.coordinates), 1))
+    for index, (values, coordinate) in enumerate(
+        zip(sample.points.T.astype(float), preprocessor.coordinates, strict=True)
+    ):
+        for side, defaults in enumerate(detached(values)):
+            if len(defaults) and np.isin(values, defaults).mean() < constants.RARE_DEFAULT:
+                rest = values[~np.isin(values, defaults)]
+                end = np.array([rest.max() if side else rest.min()])
+                bulk[index, side] = coordinate.forward(end, np.array([float(side)]))[0]
+    return bulk if np.isfinite(bulk).any() else None
+
+
+def _spike_intervals(ensemble: FlowEnsemble) -> list[Floats]:
+    """For each coordinate, the (spikes, 2) intervals of its common spikes and of its rare defaults."""
+    intervals = [coordinate.spike_intervals() for coordinate in ensemble.preprocessor.coordinates]
+    for index, (low, high) in enumerate(() if ensemble.bulk is None else ensemble.bulk):
+        inside = intervals[index][(intervals[index].mean(axis=1) > low) & (intervals[index].mean(axis=1) < high)]
+        ends = np.array([[-constants.SPIKE_REACH, low], [high, constants.SPIKE_REACH]])
+        intervals[index] = np.vstack([inside, ends[np.isfinite([low, high])]])
+    return intervals
 
 
 def _extrapolate(design: Design, target: Events, predicted: Sequence[int], values: Floats) -> Floats:

@@ -14,7 +14,6 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.coordinate import Coordinate
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
 
@@ -56,22 +55,21 @@ class _Posterior(NamedTuple):
 
 
 def fit_residual_weights(
-    target: Events, morphed: Events, coordinates: Sequence[Coordinate], design: Design
+    target: Events, morphed: Events, spikes: Sequence[Floats], design: Design
 ) -> tuple[ResidualWeights, ...]:
     """Fit each feature in turn, after the weights of those before it, so that no correction is made twice.
 
     Args:
         target: The preprocessed events that the flow was trained to match.
         morphed: The flow's events in the same cells.
-        coordinates: Each feature's coordinate, for its spikes.
+        spikes: For each feature, the (spikes, 2) intervals that its spikes take up.
         design: How the weights may depend on the cell.
 
     Returns:
         Weights for each feature that has spikes, or enough evidence for them at the best τ.
     """
     fitted, cells, rows = [], morphed.filled_cells(), design.matrix * design.term_widths
-    for feature, coordinate in enumerate(coordinates):
-        intervals = coordinate.spike_intervals()
+    for feature, intervals in enumerate(spikes):
         edges = _edges(target.points[: constants.PREPROCESSING_EVENTS, feature], intervals)
         residuals, precisions = (each[cells].T for each in _residuals(target, morphed, feature, edges, len(rows)))
         curvature = (rows[cells].T * precisions[:, None]) @ rows[cells]

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, Columns, length, take
+from coffea_abcdnn.core.columns import Array, Columns, take
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.density_ratio import RatioFit
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
+from coffea_abcdnn.methods.abcd.randomness import event_hashes
 from coffea_abcdnn.methods.abcd.refinement import RefinedGrid, cell_sizes
 from coffea_abcdnn.methods.abcd.signed_events import SignedEvents
 
@@ -51,7 +52,7 @@ class CellClassifier:
         """Fit the control regions' `data`. `added` gives the events that a perturbation adds, by its key."""
         self.grid, self.features, self._added = grid, tuple(features), added
         generator = np.random.default_rng(seed)
-        order = generator.permutation(length(data))
+        order = np.argsort(event_hashes(data, features, grid.fine, seed))
         design = Design.build(grid.steps(), cell_sizes(grid.fine, data))
         self.fit = RatioFit(Events.of(data, features, grid.fine).rows(order), design, generator)
         self.table = take(data, order[self.fit.rows])

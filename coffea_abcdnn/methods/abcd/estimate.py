@@ -8,7 +8,7 @@ import numpy as np
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
 from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.core.samples import Perturbation, Samples
+from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.methods.abcd.classifier import CellClassifier
@@ -24,7 +24,8 @@ from coffea_abcdnn.methods.abcd.target import Target
 
 __all__ = ["estimate_abcd", "predict_by_bin"]
 
-_RAKING_PASSES = 20
+_RAKING_PASSES = 20  # uncorrelated features need one
+_STORED_ROWS = 5_000_000  # over all responses
 
 
 def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Binning]) -> Estimate:
@@ -58,7 +59,7 @@ def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Bin
     if features and has_plain_formula(grid):
         classifier = CellClassifier(target.events, features, grid, seed=[0])
         yields = {name: with_correlation(each, classifier, moves=False) for name, each in yields.items()}
-    added = {key: _added(key, each, grid, columns) for key, each in samples.perturbations.items()}
+    added = _added(samples, grid, columns)
     predictions = {name: _predict(target, grid, each, binnings, added) for name, each in yields.items()}
     return Estimate(predictions, tuple(closures))
 
@@ -70,10 +71,14 @@ def predict_by_bin(target: Target, regions: Regions, binnings: Mapping[str, Binn
     return {name: _predict(target, grid, each, binnings, {}) for name, each in yields.items()}
 
 
-def _added(key: str, perturbation: Perturbation, grid: RefinedGrid, columns: tuple[str, ...]) -> SignedEvents | None:
-    """A sample of what a perturbation adds to the control regions."""
-    added = added_events(perturbation.added, grid.coarse, columns, key)
-    return added and added.thinned(constants.RESPONSE_EVENTS, by_cell=True)
+def _added(samples: Samples, grid: RefinedGrid, columns: tuple[str, ...]) -> dict[str, SignedEvents | None]:
+    """What each perturbation adds to the control regions: all of it, or a sample if there are too many to store."""
+    shares = max(1, len(samples.perturbations) * len(grid.coarse.control))
+    most, found = max(constants.RESPONSE_EVENTS, _STORED_ROWS // shares), {}
+    for key, perturbation in samples.perturbations.items():
+        added = added_events(perturbation.added, grid.coarse, columns, key)
+        found[key] = added and added.thinned(most, by_cell=True)
+    return found
 
 
 def _predict(

@@ -1,10 +1,27 @@
 """Random numbers that depend on an event alone, and the draw of the cell that it is sent to."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, Floats, scramble
+from coffea_abcdnn.core.columns import Array, Columns, Floats, row_hashes, scramble
+from coffea_abcdnn.core.regions import Regions
 
-__all__ = ["assign", "drawn_cells", "uniforms"]
+__all__ = ["assign", "drawn_cells", "event_hashes", "uniforms"]
+
+
+def event_hashes(table: Columns, features: Sequence[str], grid: Regions, seed: Sequence[int]) -> Array:
+    """A random 64-bit number for each event, which depends on its features, its cell and the seed, not on its row.
+
+    Adding a few events then leaves the others' random choices alone, so two trainings differ by little more than
+    those events' effect. Events with the same values are numbered, and so get different numbers.
+    """
+    hashes = row_hashes([*(table[name] for name in features), grid.cells(table)])
+    order = np.argsort(hashes, kind="stable")
+    repeats = np.empty(len(order), np.uint64)
+    repeats[order] = np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
+    key = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    return np.asarray(scramble(scramble(hashes ^ key) + repeats))
 
 
 def uniforms(hashes: Array, count: int) -> list[Floats]:

@@ -13,6 +13,7 @@ from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.fit import EnsembleFit, FitOptions, fit_ensemble
 from coffea_abcdnn.flow.response import AddedEvents, Change
 from coffea_abcdnn.methods.abcd.normalisation import cell_sums
+from coffea_abcdnn.methods.abcd.randomness import event_hashes
 from coffea_abcdnn.methods.abcd.refinement import cell_sizes
 from coffea_abcdnn.methods.abcd.signed_events import SignedEvents
 from coffea_abcdnn.methods.abcdnn.inputs import LEAST_EVENTS, Inputs
@@ -54,11 +55,11 @@ class FlowChain:
 
 def fit_chain(inputs: Inputs, source: Source, options: FitOptions, perturbations: Perturbations) -> FlowChain:
     """Train the flows for one `source`. Each member also gets its response to each of `perturbations`."""
-    generator = np.random.default_rng(options.seed)
-    data = take(inputs.data.events, generator.permutation(length(inputs.data.events)))
+    data = inputs.data.events
+    data = take(data, np.argsort(event_hashes(data, inputs.features, inputs.grid.fine, options.seed)))
     if source == "data" or inputs.simulation is None:
         return _from_data(inputs, data, options, perturbations)
-    simulation = take(inputs.simulation, generator.permutation(length(inputs.simulation)))
+    simulation = take(inputs.simulation, np.random.default_rng(options.seed).permutation(length(inputs.simulation)))
     train = _transferred if source == "transfer" else _from_simulation
     return train(inputs, data, simulation, options, perturbations)
 

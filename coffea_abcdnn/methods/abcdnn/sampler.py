@@ -12,7 +12,7 @@ from coffea_abcdnn.flow.ensemble import FlowEnsemble
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.methods.abcd.controls import ControlValues
 from coffea_abcdnn.methods.abcd.normalisation import Normalisation
-from coffea_abcdnn.methods.abcd.randomness import assign, drawn_cells
+from coffea_abcdnn.methods.abcd.randomness import assign, drawn_cells, event_hashes, uniforms
 from coffea_abcdnn.methods.abcd.target import labels
 from coffea_abcdnn.methods.abcdnn.chain import FlowChain
 from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape, VariedEvents
@@ -71,7 +71,11 @@ class Sampler:
         self.controls = ControlValues(self._grid, chain.source)
         self.members, self.moves = len(self._ensembles[0].members), self._ensembles[0].moves
         self._generator = np.random.default_rng((*chain.seed, 0, 0))
-        self._noise, self._pick = self._generator.random((2, len(self.source.cells)))
+        if chain.source_is_data:
+            hashes = event_hashes(chain.source, chain.inputs.features, self._grid, chain.seed)
+            self._noise, self._pick = uniforms(hashes, 2)
+        else:  # A shift changes the simulation's values, and not its rows.
+            self._noise, self._pick = self._generator.random((2, len(self.source.cells)))
         self._points = self._ensembles[0].preprocessor.forward(self.source.points, self._noise)
 
     def flows(self, member: int) -> Flows:
