@@ -20,11 +20,8 @@ import uproot
 from cases import SHARED
 from scipy.spatial import cKDTree
 
-from coffea_abcdnn import Binning, Hemispheres
-from coffea_abcdnn.hemispheres.sharded import Sharded
+from coffea_abcdnn import Binning, Hemispheres, estimate_mixing
 from coffea_abcdnn.hemispheres.tree import Tree
-from coffea_abcdnn.methods.mixing.analysis import Analysis, serially
-from coffea_abcdnn.methods.mixing.replicas import Replicas, study
 
 sys.path.append(str(SHARED / "closure"))
 MATCHINGS = {
@@ -164,16 +161,17 @@ def replicas():
 
     jets = fourb.read("qcd_4tag")
     tagged = jets.btagDeepFlavB > 0.7
-    analysis = Analysis(lambda e: (np.arange(len(e)), {"pt1": np.asarray(e.Jet.pt[:, 0])}), {"pt1": (100, 200)})
     binnings = {"pt1": Binning("pt1", np.linspace(30, 430, 81))}
 
-    def run(count):
-        data = Sharded.of(Hemispheres.from_jets(jets, tagged))
-        study(Replicas(data, analysis, binnings, 0), count, serially)
+    def run(count, reweight=False):
+        settings = {"signal_region": {"pt1": (100, 200)}, "replicas": count, "reweight": reweight}
+        estimate_mixing(Hemispheres.from_jets(jets, tagged), lambda e: {"pt1": e.Jet.pt[:, 0]}, binnings, settings)
 
     run(5)
-    one, whole = best_time(lambda: Hemispheres.from_jets(jets, tagged).mix()), best_time(lambda: run(200), 1)
-    print(f"200 replicas and the χ² scan: {whole:.1f} s, or {whole / one:.0f} times one mix of {one:.3f} s")
+    one = best_time(lambda: Hemispheres.from_jets(jets, tagged).mix())
+    for count, reweight in ((200, False), (0, True), (20, True)):
+        whole = best_time(lambda count=count, reweight=reweight: run(count, reweight), 1)
+        print(f"{count} replicas, reweight {reweight}: {whole:.1f} s, or {whole / one:.0f} mixes of {one:.3f} s")
     for count in (5, 50):
         tracemalloc.start()
         run(count)

@@ -10,11 +10,8 @@ from functools import cache
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn import Binning, Hemispheres, Result
+from coffea_abcdnn import Binning, Hemispheres, Result, estimate_mixing
 from coffea_abcdnn.core.columns import scaled, take
-from coffea_abcdnn.hemispheres.sharded import Sharded
-from coffea_abcdnn.methods.mixing.analysis import Analysis
-from coffea_abcdnn.methods.mixing.estimate import MixingSamples, estimate_mixing
 
 
 def jets(rng, size, signal=False):
@@ -54,15 +51,19 @@ def features(jets):
     return {"balance": abs(share[0] - share[1]), "planes": abs(plane[0] - plane[1]), "mass": mass.sum(axis=0)}
 
 
-def columns(events):
-    return np.arange(len(events)), features(events["Jet"])
+def process(events):
+    return features(events["Jet"])
 
 
-def sample(jets, weight=1.0):
-    return Sharded.of(Hemispheres.from_jets(jets, jets.pt > 0, weight=np.full(len(jets), weight)))
+def sample(jets, weight=1.0, **options):
+    return Hemispheres.from_jets(jets, jets.pt > 0, weight=np.full(len(jets), weight), **options)
 
 
-ANALYSIS = Analysis(columns, {"planes": (None, 0.5)})
+def in_window(table):
+    return take(table, table["planes"] <= WINDOW["planes"][1])
+
+
+WINDOW = {"planes": (None, 0.5)}
 BINNINGS = {"balance": Binning("balance", np.linspace(0, 0.6, 11)), "mass": Binning("mass", np.linspace(80, 240, 11))}
 
 
@@ -71,7 +72,7 @@ def shares():
     """Each bin's share of all background events, in the signal region, from two million of them."""
     size = 2_000_000
     table = features(jets(np.random.default_rng(2**40), size))
-    inside = take(table, ANALYSIS.inside(table))
+    inside = in_window(table)
     return {name: binning.fill(inside).values / size for name, binning in BINNINGS.items()}
 
 
@@ -92,18 +93,12 @@ class MixingToy:
         def draw(signal):
             return ak.concatenate([jets(rng, rng.poisson(self.size)), jets(rng, rng.poisson(signal), signal=True)])
 
-        data, simulated = draw(self.signal * self.same_data), jets(rng, 20_000, signal=True)
+        data, simulated = draw(self.signal * self.same_data), jets(rng, 4 * self.size, signal=True)
         signals = {"signal": sample(simulated, self.signal / len(simulated))} if self.same_data else {}
-        outcome = estimate_mixing(
-            MixingSamples(sample(data), signals=signals),
-            ANALYSIS,
-            lambda *_: BINNINGS,
-            "balance",
-            replicas=self.replicas,
-            unblind=True,
-        )
+        settings = {"signal_region": WINDOW, "replicas": self.replicas}
+        outcome = estimate_mixing(sample(data), process, BINNINGS, settings, signals=signals, unblind=True)
         samples, observed = outcome.samples, outcome.observed
         if not self.same_data:
-            observed, signal = (take(t, ANALYSIS.inside(t)) for t in map(features, (draw(self.signal), simulated)))
+            observed, signal = (in_window(features(each)) for each in (draw(self.signal), simulated))
             samples = replace(samples, signals={"signal": scaled(signal, self.signal / len(simulated))})
         return Result.build(outcome.estimate, samples, None, BINNINGS, observed=observed)

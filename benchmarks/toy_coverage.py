@@ -7,11 +7,9 @@ of a signal strength fitted by pyhf to fresh signal-region data, and how often t
 """
 
 import argparse
-import json
 import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from mixing_toy import MixingToy
@@ -19,7 +17,7 @@ from scipy import stats
 
 from coffea_abcdnn import Binning, Regions, Result, Samples
 from coffea_abcdnn.core.columns import concatenate, scaled
-from coffea_abcdnn.fit.likelihood import Likelihood
+from coffea_abcdnn.fit import measure
 from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 
 SIGNAL_YIELD = 150
@@ -98,8 +96,8 @@ def experiment(toy, seed, fit):
     if fit:
         with tempfile.TemporaryDirectory() as folder:
             result.write_fit(folder)
-            mu, error = Likelihood(json.loads(Path(folder, "workspace.json").read_text())).fit()
-        pull = (mu - 1) / error
+            fitted = measure(folder)
+        pull = (fitted.mu - 1) / fitted.error
     return bins, shapes, pull, result.passed is False
 
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
     from coffea_abcdnn.methods.abcdnn.friends import Morpher
     from coffea_abcdnn.methods.abcdnn.model import Model
+    from coffea_abcdnn.methods.mixing.arrays import estimate_mixing
+    from coffea_abcdnn.methods.mixing.trees import MixingClassifier
     from coffea_abcdnn.result import Result
     from coffea_abcdnn.search import Search, combine
     from coffea_abcdnn.workflow.config import Config
@@ -33,6 +35,7 @@ __all__ = [
     "Hemispheres",
     "InputError",
     "Method",
+    "MixingClassifier",
     "Model",
     "Morpher",
     "Prediction",
@@ -45,6 +48,7 @@ __all__ = [
     "combine",
     "estimate_abcd",
     "estimate_abcdnn",
+    "estimate_mixing",
     "extended_abcd",
     "extract",
     "limits",
@@ -64,6 +68,7 @@ _HOMES = {
     "Hemispheres": "hemispheres",
     "InputError": "core.errors",
     "Method": "methods",
+    "MixingClassifier": "methods.mixing.trees",
     "Model": "methods.abcdnn.model",
     "Morpher": "methods.abcdnn.friends",
     "Prediction": "core.prediction",
@@ -76,6 +81,7 @@ _HOMES = {
     "combine": "search",
     "estimate_abcd": "methods.abcd.estimate",
     "estimate_abcdnn": "methods.abcdnn.estimate",
+    "estimate_mixing": "methods.mixing.arrays",
     "extended_abcd": "methods.abcd.formula",
     "extract": "workflow.runs",
     "limits": "fit",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.core.columns import IDENTITY, Array, Columns, length, scaled, weights
+from coffea_abcdnn.core.columns import IDENTITY, SIGNAL_REGION, Array, Columns, length, scaled, take, weights
 from coffea_abcdnn.core.derived import Derived
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.prediction import Axis, Estimate
@@ -113,7 +113,10 @@ class Result(Assessment):
             return table | {each.name: each(table) for each in derived if each.function}
 
         def in_region(region: str, table: Columns) -> Columns:
-            return table if regions is None else split(table, regions, {region: regions.signal[region]})[region]
+            if regions is not None:
+                return split(table, regions, {region: regions.signal[region]})[region]
+            number = list(estimate.predictions).index(region)
+            return take(table, table[SIGNAL_REGION] == number) if SIGNAL_REGION in table else table
 
         variations = {
             key: samples.variations[key]

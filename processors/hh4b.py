@@ -2,9 +2,11 @@
 
 import awkward as ak
 import numpy as np
+import vector
 from coffea import processor
 
 LOOSE, MEDIUM = 0.3, 0.7
+P4 = ("pt", "eta", "phi", "mass")
 PAIRINGS = np.array([[0, 1, 2, 3], [0, 2, 1, 3], [0, 3, 1, 2]])
 
 
@@ -29,24 +31,18 @@ class HH4b(processor.ProcessorABC):
     def process(self, events):
         """Those jets in, recorded or mixed, and columns out. The two pairs closest in mass are the Higgs bosons."""
         best = events.Jet[ak.argsort(events.Jet.btagDeepFlavB, ascending=False)[:, :4]]
-        pt, eta, phi, m = (
-            ak.to_numpy(ak.flatten(best[name])).reshape(-1, 4).T.astype(float) for name in ("pt", "eta", "phi", "mass")
-        )
-        p4 = np.stack([pt * np.cos(phi), pt * np.sin(phi), pt * np.sinh(eta), np.hypot(pt * np.cosh(eta), m)])
-        one, other = mass(p4[:, PAIRINGS[:, ::2]] + p4[:, PAIRINGS[:, 1::2]]).swapaxes(0, 1)
-        chosen = abs(one - other).argmin(axis=0), np.arange(len(events))
-        total = p4.sum(axis=1)
+        jets = vector.array({name: ak.to_numpy(ak.flatten(best[name])).reshape(-1, 4).astype(float) for name in P4})
+        jets = jets.to_pxpypzenergy()  # sums are much faster in these coordinates
+        one, other = ((jets[:, first] + jets[:, second]).mass for first, second in PAIRINGS.T.reshape(2, 2, 3))
+        chosen = np.arange(len(events)), abs(one - other).argmin(axis=1)
+        total, pt = jets.sum(axis=1), jets.pt
         return {
             "m1": np.maximum(one, other)[chosen],
             "m2": np.minimum(one, other)[chosen],
-            "m4j": mass(total),
-            "pt4j": np.hypot(total[0], total[1]),
-            "pt1": pt.max(axis=0),
-            "pt4": pt.min(axis=0),
-            "ht": pt.sum(axis=0),
-            "deta": np.ptp(eta, axis=0),
+            "m4j": total.mass,
+            "pt4j": total.pt,
+            "pt1": pt.max(axis=1),
+            "pt4": pt.min(axis=1),
+            "ht": pt.sum(axis=1),
+            "deta": np.ptp(jets.eta, axis=1),
         }
-
-
-def mass(p4):
-    return np.sqrt(np.maximum(p4[3] ** 2 - p4[0] ** 2 - p4[1] ** 2 - p4[2] ** 2, 0))

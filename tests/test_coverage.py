@@ -31,7 +31,7 @@ def test_abcdnn_covers_with_a_single_member(toys):
 
 
 def test_mixing_covers(toys):
-    outcome = toys.study(toys.MixingToy(size=1500, replicas=5), 14)
+    outcome = toys.study(toys.MixingToy(size=1500, signal=30, replicas=5, same_data=True), 14)
     assert 0.55 < outcome.covered() < 0.85
     assert abs(outcome.fit_pulls.mean()) < 0.7
     assert 0.55 < outcome.fit_pulls.std() < 1.5

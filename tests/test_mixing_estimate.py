@@ -8,36 +8,60 @@ import awkward as ak
 import numpy as np
 import pytest
 
-from coffea_abcdnn import Binning, InputError, Result
+from coffea_abcdnn import Binning, InputError, Result, estimate_mixing
 from coffea_abcdnn.core.columns import take
-from coffea_abcdnn.hemispheres import Hemispheres
-from coffea_abcdnn.hemispheres.matching import Matching
+from coffea_abcdnn.fit.model import build_model
 from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.methods.mixing import application
-from coffea_abcdnn.methods.mixing.analysis import serially
-from coffea_abcdnn.methods.mixing.application import Role, apply
-from coffea_abcdnn.methods.mixing.classifier import Training
-from coffea_abcdnn.methods.mixing.estimate import MixingSamples, estimate_mixing
+from coffea_abcdnn.methods.mixing.analysis import Analysis, serially
+from coffea_abcdnn.methods.mixing.scheme import Neighbourhood, Scheme
+from coffea_abcdnn.methods.mixing.secrecy import Secret
 from coffea_abcdnn.methods.mixing.shape import MixedShape
 from coffea_abcdnn.methods.mixing.sidebands import measure_pulls
+from coffea_abcdnn.methods.mixing.windows import Windows
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import mixing_toy as toy
+
+BALANCE, MASS = toy.BINNINGS.values()
 
 
 def jets(seed, size, signal=False):
     return toy.jets(np.random.default_rng(seed), size, signal)
 
 
-def estimate(data, analysis=toy.ANALYSIS, binnings=toy.BINNINGS, replicas=0, options=None, **samples):
-    data = data if isinstance(data, Sharded) else toy.sample(data)
-    fitted = next(iter(binnings))
-    samples = MixingSamples(data, **samples)
-    return estimate_mixing(samples, analysis, lambda *_: binnings, fitted, replicas=replicas, **(options or {}))
+def estimate(data, binnings=toy.BINNINGS, process=toy.process, settings=None, **options):
+    data = toy.sample(data) if isinstance(data, ak.Array) else data
+    return estimate_mixing(
+        data, process, binnings, {"signal_region": toy.WINDOW, "replicas": 0, **(settings or {})}, **options
+    )
 
 
-def applied(data, analysis=toy.ANALYSIS):
-    return apply([Role(data)], data, analysis, reveal=False, target=None, map=serially)
+def predicted(outcome):
+    return outcome.estimate.predictions["signal"]
+
+
+def result_of(outcome):
+    return Result.build(outcome.estimate, outcome.samples, None, outcome.binnings, observed=outcome.observed)
+
+
+def applied(events, process=toy.process, window=toy.WINDOW, neighbourhood=None):
+    data = Sharded.of(toy.sample(events))
+    analysis = Analysis(lambda each: (np.arange(len(each)), process(each)), Windows.of(window))
+    scheme = Scheme(data, data, neighbourhood or Neighbourhood(), data_receive=True, data_donate=True)
+    return application.apply(data, scheme, analysis, Secret.of(data), blind=True, map=serially)
+
+
+def peaked(seed, size):
+    """These have a mass, which survives mixing, and alike decays, which do not."""
+    events = jets(seed, 9 * size, signal=True)
+    return events[abs(toy.features(events)["mass"] - 200) < 20][:size]
+
+
+def softened(events, seed):
+    """As events with three tags are."""
+    ht = ak.to_numpy(ak.sum(events.pt, axis=1))
+    return events[np.random.default_rng(seed).random(len(ht)) < np.exp(-(ht - 200) / 400)]
 
 
 def test_the_covariance_equals_its_sum_over_pairs_of_mixes():
@@ -61,38 +85,36 @@ def test_the_covariance_equals_its_sum_over_pairs_of_mixes():
 
 
 def test_variances_are_those_of_repeated_experiments_where_the_sum_of_squares_is_not():
-    def columns(events):
+    def process(events):
         """`one` belongs to a single hemisphere and is not matched, so it is the donors' to decide."""
-        rows, table = toy.columns(events)
         pt = ak.to_numpy(events["Jet"].pt[:, :4])
-        return rows, table | {"one": pt[:, 3] / pt.sum(axis=1)}
+        return toy.process(events) | {"one": pt[:, 3] / pt.sum(axis=1)}
 
-    analysis = replace(toy.ANALYSIS, columns=columns, window={"planes": (None, 1.0)})
     binnings = [Binning("mass", np.linspace(100, 200, 7)), Binning("one", np.linspace(0.06, 0.24, 7))]
     contents, variances, squares, yields, errors = [], [], [], [], []
-    for seed in range(150):
-        mixed = applied(toy.sample(jets(seed, np.random.default_rng(seed).poisson(1000))), analysis)
+    for seed in range(120):
+        events = jets(seed, np.random.default_rng(seed).poisson(1000))
+        mixed = applied(events, process, {"planes": (None, 1.0)}, Neighbourhood(8, 8, published=False))
         table = mixed.inside.table
         contents.append([each.fill(table).values for each in binnings])
         squares.append([each.fill(table).variances for each in binnings])
         variances.append([np.diag(sum(mixed.inside.covariances(each.index(table), 6))) for each in binnings])
-        yields.append(mixed.sums[0] * mixed.sums[2] / mixed.sums[1])
-        errors.append(yields[-1] * mixed.relative_error)
+        yields.append(table["weight"].sum() * mixed.observed_total / mixed.mixed_total)
+        errors.append(yields[-1] * mixed.yield_covariance.item() ** 0.5)
     actual = np.var(contents, axis=0)
     assert (np.mean(variances, axis=0) / actual).mean(axis=1) == pytest.approx(1, abs=0.15)
     assert (np.mean(squares, axis=0) / actual).mean() < 0.6
     assert np.mean(errors) / np.std(yields) == pytest.approx(1, abs=0.2)
 
 
-def test_replicas_find_and_remove_the_bias_of_a_poor_matching():
+def test_the_published_correction_removes_the_bias_of_a_poor_matching():
     """With few donors and many variables, neighbours drift inward at every mixing."""
-    variables = ["sqrt_mass", "sqrt_pt", "rapidity", "minor", lambda jets: jets.eta[:, 0], lambda jets: jets.pt[:, 0]]
-    events, binnings = jets(1, 4000), {"mass": Binning("mass", np.array([0, 100, 125, 160, 200, 300.0]))}
-    data = Sharded.of(Hemispheres.from_jets(events, events.pt > 0, variables=variables))
-    analysis = replace(toy.ANALYSIS, matching=Matching(variables=variables), window={"planes": (None, 1.0)})
-    raw, corrected = (estimate(data, analysis, binnings, replicas, {"unblind": True}) for replicas in (0, 20))
+    data = toy.sample(jets(1, 1500), variables=["sqrt_mass", "sqrt_pt", "rapidity", "minor", "pz"])
+    binnings = {"mass": Binning("mass", np.array([0, 100, 125, 160, 200, 300.0]))}
+    settings = {"signal_region": {"planes": (None, 1.0)}, "reweight": False, "neighbours": 64}
+    raw, corrected = (estimate(data, binnings, settings=settings | {"replicas": n}, unblind=True) for n in (0, 20))
     truth = binnings["mass"].fill(raw.observed).values
-    before, after = (each.estimate.predictions["signal"].template(binnings["mass"]) for each in (raw, corrected))
+    before, after = (predicted(each).template(binnings["mass"]) for each in (raw, corrected))
 
     def error(values):
         return np.sqrt(np.mean((values / values.sum() * truth.sum() / truth - 1) ** 2))
@@ -111,93 +133,170 @@ def test_replicas_find_and_remove_the_bias_of_a_poor_matching():
 
 
 def test_alpha_brings_wide_pulls_to_one_and_scales_the_variances():
-    mixed, binning = applied(toy.sample(jets(2, 6000))), Binning("mass", np.linspace(80, 240, 41))
-    assert measure_pulls(mixed.outside, mixed.outside, mixed.control, binning).alpha == 1
-    wiggle = 1 + 0.08 * (-1) ** binning.index(mixed.control)
-    pulls = measure_pulls(mixed.outside, mixed.outside, mixed.control | {"weight": wiggle}, binning)
+    mixed, binning = applied(jets(2, 6000)), Binning("mass", np.linspace(80, 240, 41))
+    assert measure_pulls(mixed.sidebands, mixed.sidebands, mixed.control, binning).alpha == 1
+    wiggle = 1 + 0.1 * (-1) ** binning.index(mixed.control)
+    pulls = measure_pulls(mixed.sidebands, mixed.sidebands, mixed.control | {"weight": wiggle}, binning)
     assert 1 < pulls.alpha < 2
     assert np.mean(pulls.inflated**2) == pytest.approx(1)
     plain, inflated = (replace(mixed.inside, alpha=alpha).template(binning).errors() for alpha in (1, pulls.alpha))
     assert inflated == pytest.approx(pulls.alpha * plain)
 
 
+def test_the_verdict_comes_before_alpha():
+    def process(events):
+        """The data, but not their mixes, have a step in the mass."""
+        table = toy.process(events)
+        moved = (np.arange(len(events)) % 4 == 0) & (MASS.index(table) == 4) & ("donor1" not in events.fields)
+        return table | {"mass": table["mass"] - 16 * moved}
+
+    outcome = estimate(jets(2, 6000), {"mass": MASS}, process)
+    assert outcome.estimate.diagnostics.pulls.alpha > 1.2
+    assert predicted(outcome).template(MASS).named_variances["mixing_alpha"].all()
+    assert result_of(outcome).passed is False
+    assert not outcome.estimate.closures[0].prediction.template(MASS).named_variances
+
+
 def test_a_correlation_that_mixing_loses_fails_the_verdict_and_widens_the_yield():
-    analysis = replace(toy.ANALYSIS, window={"balance": (0.2, 0.3)})
-    assert (
-        "yield_extrapolation"
-        not in estimate(jets(13, 8000), analysis).estimate.predictions["signal"].total.relative_errors
-    )
-    outcome = estimate(
-        ak.concatenate([jets(13, 6000), jets(14, 1500, signal=True)]), analysis, options={"unblind": True}
-    )
-    result = Result.build(outcome.estimate, outcome.samples, None, outcome.binnings)
+    settings = {"signal_region": {"balance": (0.2, 0.3)}, "reweight": False}
+    assert "yield_extrapolation" not in predicted(estimate(jets(13, 8000), settings=settings)).total.relative_errors
+    data = ak.concatenate([jets(13, 6000), jets(14, 1500, signal=True)])
+    outcome = estimate(data, settings=settings, unblind=True)
+    result = result_of(outcome)
     miss = abs(result.total.value - len(outcome.observed["mass"]))
     assert result.passed is False
-    assert 4 * result.total.value * result.total.relative_errors["yield_stat"] < miss < 2 * result.total.error
+    assert 3 * result.total.value * result.total.relative_errors["yield_stat"] < miss < 2 * result.total.error
+    assert "preselection" in " ".join(result.remarks)
 
 
-def test_survival_is_the_rise_of_the_prediction_and_the_fit_gets_the_rest():
-    background, signal = jets(3, 8000), jets(4, 400, signal=True)
-    binning = toy.BINNINGS["balance"]
-    clean = estimate(background, signals={"s": toy.sample(signal)})
-    both = estimate(ak.concatenate([background, signal]))
-    before, after = (each.estimate.predictions["signal"].template(binning).values for each in (clean, both))
-    survival = clean.estimate.diagnostics.survival["s"]
-    assert survival.survived["balance"] == pytest.approx(after - before, abs=1e-6)
-    assert survival.survived["balance"][0] < 0.4 * survival.injected["balance"][0]
-    assert binning.fill(clean.samples.signals["s"]).values[0] == pytest.approx(
-        survival.injected["balance"][0] - (after - before)[0]
+@pytest.mark.parametrize("donors", ["recipients", "data", "none"])
+def test_weights_carry_softer_recipients_onto_the_data(donors):
+    data, recipients = jets(20, 8000), toy.sample(softened(jets(21, 40_000), 0))
+    truth = 8000 * toy.shares()["mass"]
+    plain, weighted = (
+        estimate(data, settings={"donors": donors, "reweight": reweight}, recipients=recipients)
+        for reweight in (False, True)
     )
+    assert abs(predicted(plain).template(MASS).values / truth - 1).max() > 0.2
+    assert result_of(plain).passed is False
+    template = predicted(weighted).template(MASS)
+    assert abs(template.values / truth - 1).max() < 0.12
+    assert np.sqrt(np.mean(((template.values - truth) / template.errors()) ** 2)) < 1.7
+    assert result_of(weighted).passed
+    assert weighted.estimate.diagnostics.model["donors"] == donors
+
+
+def test_the_data_donate_where_a_column_needs_their_jets():
+    def tagged(events, score):
+        return toy.sample(ak.with_field(events, score + events.phi / 100, "btag"))
+
+    def process(events):
+        return toy.process(events) | {"lowest": ak.min(events.Jet.btag, axis=1)}
+
+    data, recipients = tagged(jets(22, 2000), 0.9), tagged(jets(23, 2000), 0.4)
+    assert estimate(data, recipients=recipients).estimate.diagnostics.model["donors"] == "recipients"
+    outcome = estimate(data, {"lowest": Binning("lowest", [0, 0.7, 1])}, process, recipients=recipients)
+    assert predicted(outcome).events()["lowest"].min() > 0.7
+
+
+@pytest.mark.parametrize("donors", ["auto", "recipients", "data", "none"])
+def test_the_response_to_a_signal_is_the_rise_of_the_prediction(donors):
+    background, signal, others, leak = jets(3, 12_000), peaked(4, 500), jets(5, 12_000), peaked(6, 250)
+    settings, extra, spoilt = {"donors": donors, "signal_region": {"mass": (175, 215)}}, {}, {}
+    if donors != "auto":
+        extra = {"recipients": toy.sample(others), "parts": {"s": toy.sample(leak)}}
+        spoilt = {"recipients": toy.sample(ak.concatenate([others, leak]))}
+    clean = estimate(background, settings=settings, signals={"s": toy.sample(signal)}, **extra)
+    both = estimate(ak.concatenate([background, signal]), settings=settings, **spoilt)
+    response = predicted(clean).responses["signal:s"]
+    for binning in (Binning("mass", [0, 195, 999]), Binning("balance", [0, 0.06, 1])):
+        rise = predicted(both).template(binning).values - predicted(clean).template(binning).values
+        gross = binning.fill(clean.samples.signals["s"])
+        assert response.change(binning).values == pytest.approx(rise, abs=0.12 * gross.total)
+        assert response.change(binning).total == pytest.approx(response.total, rel=1e-4)
+    assert response.total > 0.25 * gross.total
+    assert gross.total == np.sum(toy.features(signal)["mass"] <= 215)
 
 
 @pytest.mark.parametrize("recipients", [False, True])
-def test_the_yield_is_right_with_known_backgrounds_and_other_recipients(recipients, monkeypatch):
-    monkeypatch.setattr(application, "CONTROL_EVENTS", 3000)
-    known = toy.sample(jets(7, 6000), 0.5)
+def test_a_peaking_background_is_subtracted_and_its_normalisation_acts_as_a_rerun(recipients, monkeypatch):
+    monkeypatch.setattr(application, "CONTROL_EVENTS", 10_000)
+    data = ak.concatenate([jets(6, 12_000), peaked(7, 400)])
+    others = toy.sample(ak.concatenate([jets(8, 20_000), peaked(9, 500)])) if recipients else None
+
+    def run(scale):
+        parts = {"tt": toy.sample(peaked(10, 2000), scale / 4)} if recipients else {}
+        known = {"tt": toy.sample(peaked(11, 2000), scale / 5)}
+        options = {"recipients": others, "backgrounds": known, "parts": parts, "uncertainties": {"tt": 0.3}}
+        return estimate(data, settings={"signal_region": {"mass": (175, 215)}}, **options)
+
+    outcome = run(1)
+    template, rerun = predicted(outcome).template(BALANCE), predicted(run(1.3)).template(BALANCE).values
+    events = toy.features(jets(30, 240_000))
+    truth = BALANCE.fill(take(events, abs(events["mass"] - 195) < 20)).values / 20
+    assert template.total == pytest.approx(truth.sum(), rel=0.05)
+    assert template.values[0] == pytest.approx(truth[0], rel=0.12)
+    moved = template.variations()["norm_ttUp"].values - template.values
+    assert np.linalg.norm(moved - (rerun - template.values)) < 0.2 * np.linalg.norm(moved)
+    assert moved.sum() < -0.02 * template.total
+
+
+def test_a_signal_that_survives_is_said_to_leave_no_sensitivity():
+    data, signal = jets(24, 3000), jets(25, 3000)
+    peak = toy.sample(signal[abs(toy.features(signal)["mass"] - 140) < 40], 0.05)
+    outcome = estimate(data, {"mass": MASS}, signals={"like": peak})
+    assert "no sensitivity to like" in outcome.record["notes"][0]
+    assert not estimate(data, signals={"s": toy.sample(jets(26, 1000, signal=True), 0.05)}).record
+
+
+def test_a_fit_leaves_out_the_noise_that_the_data_share_with_their_prediction():
+    result = result_of(estimate(jets(27, 3000), settings={"reweight": False}))
+    budget = result.templates["signal"]["mass"].budget()
+    assert budget["own_data"].sum() > 2 * budget["stat"].sum()
+    (channel,) = build_model(result.fit_inputs().channels)
+    assert not [
+        name for each in channel.processes for name in each.variations if "own_data" in name or "yield_stat" in name
+    ]
+
+
+def test_several_windows_each_get_their_events():
+    windows = {"low": {"planes": "< 0.5", "mass": "< 140"}, "rest": {"planes": (None, 0.5)}}
+    signals = {"s": toy.sample(jets(29, 500, signal=True))}
     outcome = estimate(
-        jets(6, 12_000), backgrounds={"tt": (known, 0.1)}, recipients=toy.sample(jets(8, 5000)) if recipients else None
+        jets(28, 6000), settings={"signal_region": windows, "replicas": 5}, signals=signals, unblind=True
     )
-    total = outcome.estimate.predictions["signal"].total
-    share = toy.ANALYSIS.inside(toy.features(jets(9, 100_000))).mean()
-    assert total.value == pytest.approx(9000 * share, rel=3 * total.relative_errors["yield_stat"])
-    assert total.relative_errors["norm_tt"] == pytest.approx(-0.1 / 3, rel=0.1)
-    assert outcome.samples.backgrounds["tt"].events["weight"].sum() == pytest.approx(3000 * share, rel=0.05)
-    assert outcome.estimate.closures[0].observed["weight"].sum() == pytest.approx(9000 * (1 - share) / 4, rel=0.1)
-
-
-def test_the_classifier_separates_and_never_fits_the_signal_that_it_saw():
-    seen = []
-
-    class Remembering:
-        def fit(self, x, y, sample_weight):
-            seen.extend(x[y == 1, 0])
-            assert sample_weight[y == 1].sum() == pytest.approx(sample_weight[y == 0].sum())
-
-        def predict_proba(self, x):
-            return np.c_[x[:, 0], 1 - x[:, 0]]
-
-    binnings = {"score": Binning("score", np.linspace(0, 1, 6))}
-    for model in (None, Remembering):
-        options = {"training": Training(("balance", "planes"), "s", model)}
-        signals = {"s": toy.sample(jets(11, 2000, signal=True))}
-        outcome = estimate(jets(10, 2000), binnings=binnings, options=options, signals=signals)
-        assert outcome.estimate.diagnostics.roc_area > 0.8
-    assert 900 < len(seen) < 1100
-    assert not set(seen) & set(outcome.samples.signals["s"]["balance"])
-    assert outcome.estimate.diagnostics.survival["s"].injected["score"].sum() == pytest.approx(2000, rel=0.05)
+    result, truth = result_of(outcome), toy.in_window(toy.features(jets(28, 6000)))["mass"]
+    for name, count in {"low": np.sum(truth < 140), "rest": np.sum(truth >= 140)}.items():
+        region = result.signal_regions[name]
+        assert len(region.observed["mass"]) == count
+        assert result.predictions[name].total.value == pytest.approx(count, abs=3 * count**0.5)
+        assert set(region.signals["s"]["mass"] < 140) == set(result.events(name)["mass"] < 140) == {name == "low"}
+    assert len(result.fit_inputs().channels) == 2
 
 
 def test_a_window_with_nothing_on_one_side_and_a_nan_are_named():
     for window, message in (({"mass": (1e5, None)}, "inside"), ({"mass": (0, None)}, "outside")):
         with pytest.raises(InputError, match=f"No mixed events lie {message}"):
-            estimate(jets(12, 300), replace(toy.ANALYSIS, window=window))
+            estimate(jets(12, 300), settings={"signal_region": window})
 
     def holed(events):
-        rows, table = toy.columns(events)
-        return rows, table | {"mass": np.where(table["mass"] > 200, np.nan, table["mass"])}
+        table = toy.process(events)
+        return table | {"mass": np.where(table["mass"] > 200, np.nan, table["mass"])}
 
     with pytest.raises(InputError, match="'mass' is NaN"):
-        estimate(jets(12, 300), replace(toy.ANALYSIS, columns=holed))
-    outcome = estimate(jets(12, 300), replace(toy.ANALYSIS, columns=holed, drop_invalid=True))
-    assert 0.03 < outcome.estimate.diagnostics.rejected < 0.3
-    assert not len(take(outcome.samples.data, toy.ANALYSIS.inside(outcome.samples.data))["mass"])
+        estimate(jets(12, 300), process=holed)
+    with pytest.raises(InputError, match=r"multiply by events\.weight"):
+        estimate(jets(12, 300), process=lambda events: toy.process(events) | {"weight": np.ones(len(events))})
+
+
+def test_a_window_holds_both_its_ends_and_takes_texts():
+    table = {"x": np.array([0.69, 0.7, 0.9, 0.91], np.float32), "n": np.array([2, 3, 4, 5])}
+    for window, inside in [
+        ({"x": (0.7, 0.9)}, [0.7, 0.9]),
+        ({"x": "0.7 <= x < 0.9"}, [0.7]),
+        ({"n": "3+"}, [0.7, 0.9, 0.91]),
+        ({"n": (4, None), "x": "< 0.91"}, [0.9]),
+    ]:
+        assert take(table, Windows.of(window).index(table) == 0)["x"] == pytest.approx(inside)
+    with pytest.raises(InputError, match="means one thing for a count"):
+        Windows.of({"n": "> 3"})

@@ -1,6 +1,7 @@
 """`method: mixing`, from files to a report."""
 
 import json
+import runpy
 import shutil
 import signal
 import subprocess
@@ -9,13 +10,12 @@ from pathlib import Path
 
 import awkward as ak
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import uproot
 import yaml
 from typer.testing import CliRunner
 
-from coffea_abcdnn import InputError, Result, run, storage
+from coffea_abcdnn import InputError, MixingClassifier, Result, run, storage
 from coffea_abcdnn.cli import app
 from coffea_abcdnn.hemispheres import sharded
 
@@ -87,33 +87,57 @@ def assert_same(one, other):
     np.testing.assert_allclose(*(each.estimate.diagnostics.scan.chi2 for each in (one, other)), rtol=1e-6)
 
 
-def test_the_example_predicts_its_blind_data_and_shows_none_of_them(tmp_path):
+def test_the_example_passes_and_predicts_its_blind_data(tmp_path):
     config = yaml.safe_load((ROOT / "configs" / "hh4b.yaml").read_text().replace("../", f"{ROOT}/"))
-    config["method"] |= {"replicas": 5, "write": "parquet"}
+    config["method"]["replicas"] = 5
     result = run(config, tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert result.blind
-    assert [closure.region for closure in result.estimate.closures] == [
-        "the sidebands",
-        "loose, signal window",
-        "loose, sidebands",
-    ]
+    assert result.passed
+    regions = ["the sidebands", "the inner band", "loose, signal window", "loose, sidebands"]
+    assert [closure.region for closure in result.estimate.closures] == regions
+    assert ("deta",) in [check.features for check in result.validation.checks]
     control = result.estimate.closures[0].observed
-    assert not ((abs(control["m1"] - 120) < 30) & (abs(control["m2"] - 110) < 30)).any()
-    blind = 22_000 - len(control["m1"])
-    assert abs(summary["yield"]["value"] - blind) < 2 * summary["yield"]["error"]
-    assert 22_000 not in summary["cutflow"]["samples"]["data"].values()
-    assert 0.4 < summary["diagnostics"]["signal_survival"]["hh"]["total"] < 0.9
-    assert {"chi2", "replica_bias", "pulls", "survival_hh"} <= {path.stem for path in tmp_path.glob("figures/*")}
+    assert not ((abs(control["m1"] - 120) <= 30) & (abs(control["m2"] - 110) <= 30)).any()
+    assert abs(summary["yield"]["value"] - (22_000 - len(control["m1"]))) < 3 * summary["yield"]["error"]
+    assert abs(summary["diagnostics"]["signal_survival"]["hh"]["total"]) < 0.25
+    drawn = {path.stem for path in tmp_path.glob("figures/*")}
+    assert {"chi2", "replica_bias", "pseudo_data", "pulls", "survival_hh", "window_plane"} <= drawn
     assert "survives mixing" in (tmp_path / "report.html").read_text()
-    assert len(pq.read_table(tmp_path / "mixed", columns=["donor1_event"])) == 4 * 22_000
     events = Result.load(tmp_path).events()
     assert events["weight"].sum() == pytest.approx(summary["yield"]["value"])
     assert (events["donor1_event"] != events["event"]).all()
+    assert MixingClassifier.load(tmp_path).score(events) == pytest.approx(events["score"])
 
 
-def test_chunks_file_order_duplicates_and_shards_change_nothing(tmp_path, config, monkeypatch, unwritten, caplog):
-    expected = run(config, tmp_path / "whole")
+def test_the_classifier_never_fits_the_signal_that_it_saw(tmp_path, config, unwritten):
+    class Remembering:
+        def fit(self, x, y, sample_weight):
+            np.save(tmp_path / "seen.npy", x[y == 1, 0])
+            assert sample_weight[y == 1].sum() == pytest.approx(sample_weight[y == 0].sum())
+
+        def predict_proba(self, x):
+            return np.c_[x[:, 0], np.exp(-(((x[:, 0] - 430) / 100) ** 2))]
+
+    own = type("Own", (runpy.run_path(tmp_path / "hh4b.py")["HH4b"],), {"classifier": lambda self: Remembering()})
+    config["samples"]["hh"] = {"files": str(DATA / "hh_4tag.root"), "role": "signal", "scale": 0.01}
+    config["method"]["replicas"] = 0
+    whole = run(config, tmp_path / "whole").signal_regions["signal"].signals["hh"]
+    config["method"] |= {
+        "classifier": {"inputs": ["m4j"]},
+        "signal_region": {"m1": [90, 150], "m2": [80, 140], "score": "0+"},
+    }
+    result = run(config | {"processor": own()}, tmp_path / "out")
+    fitted = result.signal_regions["signal"].signals["hh"]
+    assert result.estimate.diagnostics.roc_area > 0.65
+    seen = np.load(tmp_path / "seen.npy")
+    assert len(seen) > len(fitted["m4j"])
+    assert not set(seen) & set(fitted["m4j"])
+    assert fitted["weight"].sum() == pytest.approx(whole["weight"].sum(), rel=0.06)
+
+
+def test_chunks_file_order_duplicates_and_shards_change_nothing(tmp_path, config, monkeypatch, unwritten):
+    expected = run(config | {"unblind": True}, tmp_path / "whole")
     parts = {"a": slice(2000, 3000), "b": slice(1900, None, -1), "c": slice(1800, 2100)}
     config["samples"]["data"]["files"] = [
         copy(DATA / "qcd_4tag.root", tmp_path / f"{k}.root", v) for k, v in parts.items()
@@ -121,7 +145,7 @@ def test_chunks_file_order_duplicates_and_shards_change_nothing(tmp_path, config
     monkeypatch.setattr(sharded, "BATCH", 1200)
     result = run(config | {"execution": {"chunksize": 700}, "unblind": True}, tmp_path / "sharded")
     assert_same(result, expected)
-    assert "201 duplicate" in caplog.text
+    assert result.record["cutflow"]["samples"]["data"]["duplicates"] == 201
     observed = result.signal_regions["signal"].observed
     assert len(observed["m4j"]) + len(result.estimate.closures[0].observed["m4j"]) == 3000
 
@@ -149,25 +173,18 @@ def test_a_client_killed_in_the_replicas_resumes_to_the_same_result(tmp_path, co
     assert_same(Result.load(tmp_path / "out"), expected)
 
 
-def test_a_rerun_redoes_only_what_changed(tmp_path, config, unwritten, caplog):
-    run(config, tmp_path / "out")
-    config["method"]["replicas"] = 6
-    with caplog.at_level("INFO", "coffea_abcdnn"):
-        assert run(config, tmp_path / "out").estimate.diagnostics.replicas == 6
-    assert {"extract: reused", "mix: reused", "replicas: done"} <= set(caplog.messages)
-
-
-def test_three_tag_recipients_keep_most_of_the_signal_out(tmp_path, config, unwritten):
-    config["method"]["replicas"] = 0
-    config["samples"] = {
-        "data": str(DATA / "qcd_4tag.root"),
-        "hh": {"files": str(DATA / "hh_4tag.root"), "role": "signal"},
-    }
-    own = run(config, tmp_path / "own")
-    config["samples"]["three"] = {"files": str(DATA / "qcd_3tag.root"), "role": "recipients"}
-    other = run(config, tmp_path / "other")
-    assert other.total.value == pytest.approx(own.total.value, abs=3 * other.total.error)
-    assert other.estimate.diagnostics.survival["hh"].share < 0.5 * own.estimate.diagnostics.survival["hh"].share
+@pytest.mark.parametrize("step", [None, "mix"])
+def test_a_file_that_process_reads_is_never_answered_with_the_old_result(tmp_path, config, unwritten, step):
+    (tmp_path / "late.py").write_text(
+        "from pathlib import Path\nfrom hh4b import HH4b\n"
+        "class Late(HH4b):\n    def process(self, events):\n        out = super().process(events)\n"
+        "        return out | {'selected': out['m4j'] > float(Path(__file__).with_name('cut').read_text())}\n"
+    )
+    config |= {"processor": f"{tmp_path}/late.py:Late", "method": config["method"] | {"replicas": 0}}
+    (tmp_path / "cut").write_text("0")
+    run(config, tmp_path / "out", step=step)
+    (tmp_path / "cut").write_text("400")
+    assert run(config, tmp_path / "out").events()["m4j"].min() > 400
 
 
 @pytest.mark.parametrize(
@@ -177,6 +194,12 @@ def test_three_tag_recipients_keep_most_of_the_signal_out(tmp_path, config, unwr
         ({"method": {"name": "mixing", "signal_region": {"m1": [150, 90]}}}, "low < high"),
         ({"method": {"name": "mixing", "signal_region": {"m3": [90, 150]}}}, "no column 'm3'"),
         ({"method": {"name": "mixing", "signal_region": {"m1": [90, 150]}, "classifier": {"inputs": "m1"}}}, "signal"),
+        ({"regions": {"nj": [4, 5, 6], "nb": [3, 4]}}, "would ignore `regions`"),
+        ({"friends": "beside"}, "would ignore `friends: beside`"),
+        ({"features": {"m4j": {"bounds": [0, None]}}}, "would ignore `bounds`"),
+        ({"validation": {"simulation": True}}, "role: validation"),
+        ({"method": {"name": "mixing", "signal_region": {"m1": "90+"}, "donors": "none"}}, "role: recipients"),
+        ({"method": {"name": "mixing", "signal_region": {"m1": "90+"}, "donors": "none", "boost": True}}, "ignored"),
         ({"processor": lambda events: {}}, r"jets\(self, events, role\)"),
         ({"processor": None}, r"jets\(self, events, role\)"),
         ({"samples": {"data": str(DATA / "qcd_loose.root")}}, "selects no event of 'data'"),

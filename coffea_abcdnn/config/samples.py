@@ -37,6 +37,8 @@ class Sample(Section):
     shift: Annotated[Name, AfterValidator(_shift_name)] | None = None
     event_numbers: bool | dict[Literal["run", "luminosityBlock", "event"], Name] = True
     hypothesis: Name | None = None
+    part_of: Name | None = None
+    mixed_set: Annotated[int, Field(ge=0)] | None = None
     scan: bool = False
     parameters: dict[Name, Number] = {}
 
@@ -69,6 +71,10 @@ class Sample(Section):
             raise ValueError("`uncertainty` is for samples with `role: background`. For others, use `systematics`.")
         if (self.hypothesis or self.scan or self.parameters) and self.role != "signal":
             raise ValueError("`hypothesis`, `scan` and `parameters` are for samples with `role: signal`.")
+        if self.part_of and self.role != "recipients":
+            raise ValueError(
+                "`part_of` names the signal or background that a sample with `role: recipients` simulates."
+            )
         if self.hypothesis and self.scan:
             raise ValueError("`scan` makes several hypotheses of a sample, and `hypothesis` makes one. Choose.")
         if isinstance(self.event_numbers, dict) and "event" not in self.event_numbers:

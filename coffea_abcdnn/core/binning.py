@@ -10,7 +10,7 @@ from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.spikes import spikes
 from coffea_abcdnn.core.template import MAX_BINS, Binning, Observable
 
-__all__ = ["default_binning", "quantile_binning", "thinned"]
+__all__ = ["default_binning", "merged_binning", "quantile_binning", "thinned"]
 
 _MOST_BINS = 20
 _LEAST_EVENTS = 10  # effective events in a bin, below which its error is far from Gaussian
@@ -78,6 +78,12 @@ def quantile_binning(observable: Observable, table: Columns, fractions: Floats, 
     cuts = weighted_quantiles(values, weight, fractions)
     edges = np.unique(np.r_[-np.inf, cuts, np.nextafter(cuts, np.inf), np.inf])
     return Binning(observable, _merged(edges, values, weight / weight.sum(), least))
+
+
+def merged_binning(binning: Binning, table: Columns, least: float) -> Binning:
+    """The bins of `binning`, merged until each holds at least the share `least` of the events in `table`."""
+    values, weight = _finite(binning.observable, table)
+    return Binning(binning.observable, _merged(binning.edges, values, weight / weight.sum(), least))
 
 
 def _finite(observable: Observable, table: Columns) -> tuple[Floats, Floats]:

@@ -12,8 +12,11 @@ __all__ = [
     "CATEGORY",
     "ERA",
     "IDENTITY",
+    "MIXED_SET",
+    "MIXED_SETS",
     "RESERVED",
     "SELECTED",
+    "SIGNAL_REGION",
     "SUBTRACTED",
     "WEIGHT",
     "Array",
@@ -48,6 +51,10 @@ ERA = "era_index"
 CATEGORY = "category_index"
 SUBTRACTED = "subtracted"
 """A column that numbers the subtracted backgrounds from 1, and is 0 for data. It exists only if there are any."""
+MIXED_SET, MIXED_SETS = "mixedSet", "mixedSets"
+"""In a file of mixed events: which of its recipient's mixes an event is, and how many there are."""
+SIGNAL_REGION = "signal_region"
+"""The column that numbers several signal regions from 0, where no grid tells them apart."""
 RESERVED = (WEIGHT, SELECTED, ERA, CATEGORY, *IDENTITY)
 
 

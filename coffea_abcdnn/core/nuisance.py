@@ -8,6 +8,7 @@ from coffea_abcdnn.core.columns import Floats
 __all__ = [
     "EXTRAPOLATION",
     "NONCLOSURE",
+    "OWN_DATA",
     "SIDES",
     "STATISTICS",
     "YIELD_EXTRAPOLATION",
@@ -78,9 +79,14 @@ EXTRAPOLATION = Nuisance("extrapolation", "extrapolation", "method")
 NONCLOSURE = Nuisance("nonclosure", "nonclosure", "method")
 YIELD_EXTRAPOLATION = Nuisance("yield_extrapolation", "extrapolation", "method")
 YIELD_NONCLOSURE = Nuisance("yield_nonclosure", "nonclosure", "method")
+OWN_DATA = Nuisance("own_data", "own_data", "channel")
+"""The noise that a prediction takes over from the very data that it is fitted to. It belongs in the band around the
+truth, but not in a fit: it moves prediction and data together."""
 
 _LABELS = {
     "stat": "Statistics",
+    "own_data": "Statistics shared with the data",
+    "reweighting": "Reweighting",
     "extrapolation": "Extrapolation",
     "nonclosure": "Non-closure",
     "mixing_bias": "Mixing bias",

@@ -219,13 +219,16 @@ class Closure:
     """A region predicted without its own data, and those data less the known backgrounds.
 
     `tests_yield` is False where this region's yield needs a cruder formula than the signal region's,
-    so that its error would say nothing about the signal region.
+    so that its error would say nothing about the signal region. `also_tested` are columns whose shapes are tested
+    beside the features', such as a classifier's inputs. A `binning` is tested in its own bins too, as a fit sees it.
     """
 
     region: str
     prediction: Prediction
     observed: Columns
     tests_yield: bool = True
+    also_tested: tuple[str, ...] = ()
+    binning: Binning | None = None
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,17 @@ class Template:
             named_variances={name: part * factor**2 for name, part in self.named_variances.items()},
         )
 
+    def without(self, source: str) -> "Template":
+        """Without the nuisance parameters and the named variances of one `source` of uncertainty."""
+        named = dict(self.named_variances)
+        return replace(
+            self,
+            variances=(self.variances - named.pop(source, 0.0)).clip(min=0),
+            shapes={key: each for key, each in self.shapes.items() if key.source != source},
+            rates={key: each for key, each in self.rates.items() if key.source != source},
+            named_variances=named,
+        )
+
     def reduced(self) -> "Template":
         """With `stat_covariance` as the shapes stat_0, stat_1, ... and the rest of it in the bin variances."""
         if self.stat_covariance is None:

@@ -79,7 +79,7 @@ class Dataset:
 
     @property
     def simulated(self) -> bool:
-        return self.role in SIMULATED
+        return self.role in SIMULATED or self.settings.part_of is not None
 
     @property
     def read_files(self) -> list[InputFile]:
@@ -174,12 +174,15 @@ def _listed(name: str, config: AnalysisSettings) -> Iterator[Dataset]:
         raise explain(error, f"The fileset of {name!r}") from None
     role = _role(name, sample, known)
     for key, (files, given) in entries.items():
-        is_mc = bool((known[key].is_mc or role in SIMULATED) and known[key].is_mc is not False)
+        is_mc = bool((known[key].is_mc or role in SIMULATED or sample.part_of) and known[key].is_mc is not False)
         xsec = sample.xsec or (known[key].xsec if is_mc else None)
         era = sample.era or (known[key].year if config.eras else None)
         metadata = {**({"era": era, "year": era} if era else {}), **given}
         metadata |= {"isMC": is_mc, "role": role, "shift": sample.shift, "dataset": key, "sample": name}
+        metadata |= {} if sample.mixed_set is None else {"mixed_set": sample.mixed_set}
         process = _scan_point(key, known) if sample.scan else sample.hypothesis or name
+        if sample.part_of:
+            process = getattr(config.samples.get(sample.part_of), "hypothesis", None) or sample.part_of
         yield Dataset(name, key, process, role, sample, known[key], era, xsec, metadata, files)
 
 
@@ -260,7 +263,11 @@ def _check_cross_sections(datasets: Sequence[Dataset], config: AnalysisSettings)
 def _with_systematics(datasets: Sequence[Dataset], config: AnalysisSettings) -> list[Dataset]:
     def names(dataset: Dataset) -> tuple[str, ...]:
         varied = dataset.simulated and not dataset.settings.shift
-        return (dataset.sample, dataset.name, dataset.process) if varied else ()
+        return (
+            (dataset.sample, dataset.name, dataset.process, dataset.settings.part_of or dataset.sample)
+            if varied
+            else ()
+        )
 
     known = [name for dataset in datasets for name in names(dataset)]
     for name, systematic in config.systematics.items():

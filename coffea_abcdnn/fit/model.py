@@ -9,7 +9,7 @@ import numpy as np
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.digest import told_apart
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.nuisance import Nuisance, Rate
+from coffea_abcdnn.core.nuisance import OWN_DATA, Nuisance, Rate
 from coffea_abcdnn.core.prediction import LEAST_FACTOR
 from coffea_abcdnn.core.template import Template
 
@@ -193,7 +193,7 @@ def _processes(channel: Channel) -> Iterator[Process]:
 
     yield from others(channel.signals, True)
     yield from (replace(each, sign=-1) for each in others(channel.absorbed, True, "_absorbed"))
-    yield process(PREDICTION, _positive(channel.prediction.reduced(), fill=True), False)
+    yield process(PREDICTION, _positive(channel.prediction.reduced().without(OWN_DATA.source), fill=True), False)
     yield from others(channel.backgrounds, False)
 
 

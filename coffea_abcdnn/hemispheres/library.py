@@ -22,11 +22,11 @@ MAX_EVENTS = 100_000_000
 
 @dataclass(frozen=True, eq=False)
 class Library:
-    """The donor hemispheres. The search covers all their keys, so it is exact however the jets are divided.
+    """Donors. The search always covers all of them, so it is exact however their jets are divided.
 
     Attributes:
-        keys: What each hemisphere is matched by.
-        shards: The jets, in parts. Each is in memory, or is the file that `Hemispheres.save` wrote.
+        keys: What the search knows of each hemisphere.
+        shards: The jets: in memory, or as the files that `Hemispheres.save` wrote.
         sizes: The number of hemispheres in each shard.
     """
 
@@ -64,17 +64,17 @@ class Library:
 
     @cached_property
     def index(self) -> Index:
-        """The structure that the search for neighbours uses. It is built on first use."""
+        """The search trees."""
         return Index(self.keys)
 
     def fetch(self, donors: Array) -> tuple[Halves, Array]:
         """Read the jets of some donors.
 
         Args:
-            donors: Their positions in the library. A negative one stands for no donor, and stays negative.
+            donors: Their places in the library, or a negative number for none.
 
         Returns:
-            Hemispheres that include them, and their positions among those.
+            Hemispheres among which they are, and their places there. Negative ones stay so.
         """
         if len(self.shards) == 1:
             return self._shard(0), donors

@@ -58,6 +58,15 @@ class Mixer:
         self._found = library.index.search(keys.categories, keys.values, keys.owners.repeat(2, axis=0), k)
         self._even_out()
 
+    @property
+    def neighbours(self) -> Array:
+        """For each hemisphere of the recipients, its k nearest in the library, or −1 where there are no more."""
+        return self._found.donors
+
+    def within(self, distance: float) -> Array:
+        """For each hemisphere of the recipients, how many of its k neighbours are no farther than `distance`."""
+        return np.asarray((self._found.squares <= distance**2).sum(axis=1))
+
     def every(self, pairs: Array) -> Mixed:
         """As `mix`, for all recipients with the first pair, then all with the next. Weights keep their sum."""
         count = len(self.recipients.keys.owners)

@@ -33,10 +33,10 @@ class Hemispheres:
     Hemisphere mixing is described in arXiv:1810.11854. Start with `Hemispheres.from_jets`.
 
     Attributes:
-        halves: The jets of each hemisphere. Those of event i are at 2i and 2i + 1.
-        keys: What each hemisphere is matched by.
+        halves: The hemispheres' jets. Event e has the hemispheres 2e and 2e + 1.
+        keys: What the search for neighbours knows of them.
         weight: Each event's weight.
-        carried: Further fields of each event, which its mixed events keep.
+        carried: The event fields that a mixed event takes from its recipient.
     """
 
     halves: Halves
@@ -147,20 +147,33 @@ class Hemispheres:
         return Mixer(self, donors, int(ks.max()), boost=boost).every(ks).events
 
     def events(self) -> ak.Array:
-        """Put the halves back together.
+        """Put the hemispheres together again.
 
         Returns:
             The events as they were, with the fields of mixed events that are not about donors.
         """
-        jets = flat_jets.jagged(self.halves.jets, self.halves.offsets[::2].copy())
-        jets = jets[ak.argsort(jets["pt"], ascending=False)]
-        return flat_jets.events({"Jet": ak.to_packed(jets), **self.event_fields(np.arange(len(self)))})
+        jets = self._by_event(self.halves.jets)
+        return flat_jets.events({"Jet": jets, **self.event_fields(np.arange(len(self)))})
 
-    def table(self) -> ak.Array:
-        """List the hemispheres.
+    def tags(self) -> ak.Array:
+        """Find the tagged jets.
 
         Returns:
-            As (events, 2): each one's jets `Jet`, `n_jets`, `n_tags`, its `axis` and its matching variables.
+            A mask of the jets of `events`.
+        """
+        return self._by_event(ak.Array(self.halves.tagged))
+
+    def _by_event(self, values: ak.Array) -> ak.Array:
+        """Flat values of the jets as a list for each event, in falling pt."""
+        offsets = self.halves.offsets[::2].copy()
+        order = ak.argsort(flat_jets.jagged(self.halves.jets["pt"], offsets), ascending=False)
+        return ak.to_packed(flat_jets.jagged(values, offsets)[order])
+
+    def table(self) -> ak.Array:
+        """Show the hemispheres.
+
+        Returns:
+            As (events, 2): each hemisphere's jets `Jet`, `n_jets`, `n_tags`, its `axis` and its matching variables.
         """
         n_jets, n_tags = np.divmod(self.keys.categories, CATEGORIES)
         fields = {"n_jets": n_jets, "n_tags": n_tags, "axis": self.halves.frames[:, 0]}
@@ -190,13 +203,13 @@ class Hemispheres:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Hemispheres":
-        """Rebuild events from plain data.
+        """Undo `state`.
 
         Args:
-            state: What `Hemispheres.state` gave.
+            state: What that method returned.
 
         Returns:
-            Those events.
+            The events.
         """
         carried = {name: flat_jets.unpack(*packed) for name, packed in state["carried"].items()}
         return cls(Halves.from_plain(state["halves"]), state["keys"], state[WEIGHT], carried)
@@ -213,7 +226,7 @@ class Hemispheres:
             rows: Their positions.
 
         Returns:
-            Those events, in that order.
+            Those events.
         """
         keys, slots = self.keys, (2 * rows[:, None] + np.arange(2)).ravel()
         keys = replace(keys, categories=keys.categories[slots], values=keys.values[slots], owners=keys.owners[rows])
@@ -221,10 +234,10 @@ class Hemispheres:
         return Hemispheres(self.halves.take(slots), keys, self.weight[rows], carried)
 
     def event_fields(self, rows: Array) -> dict[str, Any]:
-        """Collect what belongs to whole events.
+        """Gather what a mixed event takes from its recipient.
 
         Args:
-            rows: The events' positions.
+            rows: The recipients' positions.
 
         Returns:
             Their weight, their identity and their carried fields, by name.
@@ -241,10 +254,10 @@ class Hemispheres:
         return f"<Hemispheres of {len(self):,} events, matched on {', '.join(self.keys.variables)}>"
 
     def state(self) -> dict[str, Any]:
-        """Prepare the events for storage.
+        """Prepare the events for storing.
 
         Returns:
-            Plain data, for `Hemispheres.from_state`.
+            Plain data.
         """
         carried = {name: flat_jets.pack(values) for name, values in self.carried.items()}
         return {"halves": self.halves.plain(), "keys": self.keys, WEIGHT: self.weight, "carried": carried}

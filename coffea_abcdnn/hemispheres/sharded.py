@@ -1,6 +1,6 @@
-"""A sample too large for one process: its parts, wherever they are kept."""
+"""A sample too large for one process: its shards, wherever they are kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +8,7 @@ from coffea_abcdnn import storage
 from coffea_abcdnn.hemispheres.library import KIND, Library
 from coffea_abcdnn.hemispheres.sample import Hemispheres
 
-__all__ = ["Part", "Sharded", "release"]
+__all__ = ["Shard", "Sharded", "release"]
 
 BATCH = 200_000
 """Events that one task mixes at a time. A sample of up to this many is a library in memory."""
@@ -17,22 +17,38 @@ _opened: dict[tuple[object, ...], Library] = {}
 
 
 @dataclass(frozen=True)
-class Part:
-    """Hemispheres in memory, in a file or as that file's bytes, and a factor on their weights."""
+class Shard:
+    """Some of a sample's events.
+
+    Args:
+        source: The hemispheres in memory, the URL of their file, or that file's bytes.
+        size: The number of events.
+        weight: The sum of their weights, before `scale`.
+        checksum: The sum of their hashes, modulo 2⁶⁴.
+        scale: A factor on their weights.
+    """
 
     source: Hemispheres | str | bytes
     size: int
+    weight: float
+    checksum: int
     scale: float = 1.0
 
     @classmethod
-    def keep(cls, events: Hemispheres, location: str | None) -> "Part":
-        """As plain data: saved at `location`, or without one, as bytes."""
+    def of(cls, events: Hemispheres) -> "Shard":
+        """The `events`, in memory."""
+        return cls(events, len(events), float(events.weight.sum()), int(events.keys.hashes.sum()))
+
+    @classmethod
+    def keep(cls, events: Hemispheres, location: str | None) -> "Shard":
+        """The `events` as plain data: saved at `location`, or without one, as bytes."""
         content = storage.dumps(events.state(), KIND)
         if location:
             storage.write_bytes(location, content)
-        return cls(location or content, len(events))
+        return replace(cls.of(events), source=location or content)
 
     def load(self) -> Hemispheres:
+        """The events, with their weights scaled."""
         events = self.source
         if isinstance(events, bytes):
             events = Hemispheres.from_state(storage.loads(events, KIND))
@@ -43,55 +59,71 @@ class Part:
 
 @dataclass(frozen=True)
 class Sharded:
-    parts: tuple[Part, ...]
+    """A sample of events, as its `shards`."""
+
+    shards: tuple[Shard, ...]
 
     @classmethod
     def of(cls, events: Hemispheres) -> "Sharded":
-        return cls((Part(events, len(events)),))
+        """The `events`, as one shard in memory."""
+        return cls((Shard.of(events),))
+
+    @classmethod
+    def joined(cls, samples: Iterable["Sharded"]) -> "Sharded":
+        """The events of all the `samples`."""
+        return cls(tuple(shard for sample in samples for shard in sample.shards))
 
     def __len__(self) -> int:
-        return sum(part.size for part in self.parts)
+        return sum(shard.size for shard in self.shards)
 
     def __getstate__(self) -> dict[str, object]:
-        return {"parts": self.parts}
+        return {"shards": self.shards}
 
     @property
     def small(self) -> bool:
         """Whether it is one batch, which a process may hold whole."""
         return len(self) <= BATCH
 
-    def scaled(self, factor: float) -> "Sharded":
-        return Sharded(tuple(replace(part, scale=part.scale * factor) for part in self.parts))
+    @property
+    def weight(self) -> float:
+        """The sum of the events' weights."""
+        return sum(shard.weight * shard.scale for shard in self.shards)
+
+    @property
+    def checksum(self) -> int:
+        """A number that depends on every event, and not on how they are divided."""
+        return sum(shard.checksum for shard in self.shards) % 2**64
 
     def batches(self) -> Iterator["Sharded"]:
-        """Runs of parts with about BATCH events or fewer."""
-        held: list[Part] = []
-        for part in self.parts:
-            if held and part.size + sum(each.size for each in held) > BATCH:
+        """Runs of shards with about BATCH events or fewer."""
+        held: list[Shard] = []
+        for shard in self.shards:
+            if held and shard.size + sum(each.size for each in held) > BATCH:
                 yield Sharded(tuple(held))
                 held = []
-            held.append(part)
+            held.append(shard)
         yield Sharded(tuple(held))
 
     def load(self) -> Hemispheres:
-        return Hemispheres.concatenate(part.load() for part in self.parts)
+        """All the events, in memory."""
+        return Hemispheres.concatenate(shard.load() for shard in self.shards)
 
     @property
     def library(self) -> Library:
         """Kept for the next task of this process. Only one large library is, for each takes much of a worker."""
         if self.small:
             return self._in_memory
-        key = tuple(part.source for part in self.parts)
+        key = tuple(shard.source for shard in self.shards)
         if (library := _opened.get(key)) is None:
             release()
             library = _opened[key] = Library.open(
-                part.source if isinstance(part.source, str) else part.load().library for part in self.parts
+                shard.source if isinstance(shard.source, str) else shard.load().library for shard in self.shards
             )
         return library
 
     @cached_property
     def _in_memory(self) -> Library:
-        return Hemispheres.concatenate(replace(part.load(), carried={}) for part in self.parts).library
+        return Hemispheres.concatenate(replace(shard.load(), carried={}) for shard in self.shards).library
 
 
 def release() -> None:

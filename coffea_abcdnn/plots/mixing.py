@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from scipy.special import chdtri
 
 from coffea_abcdnn.core.errors import InputError, suggest
@@ -12,11 +13,14 @@ from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
 from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, headed, panels, plain, ratio_panels, styled
 from coffea_abcdnn.validation import Assessment
 
-__all__ = ["chi2_scan", "pulls", "replica_bias", "signal_survival"]
+__all__ = ["beside_simulation", "chi2_scan", "pseudo_data", "pulls", "replica_bias", "signal_survival", "window_plane"]
 
 
 @method_figures.register
 def _figures(diagnostics: MixingDiagnostics, result: Assessment) -> Iterator[CaptionedFigure]:
+    if diagnostics.plane:
+        caption = "The prediction in the plane of the signal windows, and the sidebands' data against it."
+        yield "window_plane", caption, headed(window_plane(diagnostics), result.label)
     if diagnostics.scan:
         caption = (
             "χ² between mixed events and their own mix, against the neighbours used. The bands hold 68% and 95% "
@@ -26,12 +30,22 @@ def _figures(diagnostics: MixingDiagnostics, result: Assessment) -> Iterator[Cap
     if diagnostics.bias:
         caption = (
             f"The bias of mixing in the signal region, from {diagnostics.replicas} replicas mixed again. "
-            "The median is taken out of the prediction. Shading shows the bootstrap errors of the quantiles."
+            + ("Each has its weights fitted anew. " if diagnostics.basis_fits else "The median is taken out. ")
+            + "Shading shows the bootstrap errors of the quantiles."
         )
         yield "replica_bias", caption, headed(replica_bias(diagnostics), result.label)
+    if diagnostics.basis_fits:
+        caption = (
+            "Mixed pseudo-data against their own prediction in the signal region. Each fitted basis function is a "
+            "nuisance parameter. A spurious signal is what that fit finds when a signal's template joins it."
+        )
+        yield "pseudo_data", caption, headed(pseudo_data(diagnostics), result.label)
+    for name in diagnostics.simulations:
+        caption = f"The prediction and the simulation {name}, scaled to the same yield. The verdict does not use this."
+        yield f"simulation_{name}", caption, headed(beside_simulation(diagnostics, name), result.label)
     if len(diagnostics.pulls.bins):
         caption = (
-            "Pulls outside the signal region, before and after the bias correction. "
+            "Pulls outside the signal region, before and after the correction. "
             "If their RMS is too large to be chance, the prediction's statistical error is multiplied by α, at most 2."
         )
         yield "pulls", caption, headed(pulls(diagnostics), result.label)
@@ -97,7 +111,7 @@ def replica_bias(diagnostics: MixingDiagnostics) -> Figure:
 
 @styled
 def pulls(diagnostics: MixingDiagnostics) -> Figure:
-    """(data − prediction) / error outside the signal region, before and after the bias correction.
+    """(data − prediction) / error outside the signal region, before and after the correction.
 
     Args:
         diagnostics: `result.estimate.diagnostics` of a mixing run.
@@ -155,5 +169,99 @@ def signal_survival(diagnostics: MixingDiagnostics, signal: str) -> Figure:
         lower.stairs(share, binning.edges, baseline=None, color=ORANGE, linewidth=1.5)
         lower.axhline(survival.share, color=GREY, linewidth=0.8)
         lower.set(xlim=binning.edges[[0, -1]], ylim=(-0.3, 1.45), xlabel=plain(binning.title), ylabel="Share")
+    grid[0][0].legend(loc="upper left")
+    return figure
+
+
+@styled
+def pseudo_data(diagnostics: MixingDiagnostics) -> Figure:
+    """The mean non-closure of mixed pseudo-data in the fitted feature, with the basis functions that describe it.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+
+    Returns:
+        A figure with a panel for each signal window.
+    """
+    if not diagnostics.basis_fits:
+        raise InputError("This run has no fit to pseudo-data, which needs `replicas` and `reweight`.")
+    binning = next(iter(diagnostics.binnings.values()))
+    figure, grid = panels(len(diagnostics.basis_fits))
+    for axes, (window, fit) in zip(grid, diagnostics.basis_fits.items(), strict=True):
+        used, centres = np.isfinite(fit.errors), (binning.edges[1:] + binning.edges[:-1]) / 2
+        points = centres[used], 100 * fit.residual[used], 100 * fit.errors[used]
+        axes.errorbar(*points, fmt="s", color=BLUE, markerfacecolor="white", label="Pseudo-data")
+        terms = f"Fit of {len(fit.basis)} term{'s' * (len(fit.basis) > 1)}"
+        axes.stairs(100 * fit.coefficients @ fit.basis, binning.edges, baseline=None, color=RED, label=terms)
+        if fit.spurious:
+            name, worst = max(fit.spurious.items(), key=lambda each: abs(each[1].mu) / each[1].counting)
+            axes.plot([], [], " ", label=plain(f"Spurious {name}: μ = {worst.mu:.2g} ± {worst.error:.2g}"))
+        reach = 2 * np.quantile(np.abs(points[1]) + points[2], 0.9)
+        axes.axhline(0, color=GREY, linewidth=0.8)
+        axes.set(xlim=binning.edges[[0, -1]], ylim=(-reach, 1.6 * reach), xlabel=plain(binning.title))
+        axes.set_ylabel("Pseudo-data / prediction − 1 [%]")
+        axes.legend(loc="upper left", title=plain(window) if len(grid) > 1 else None)
+    return figure
+
+
+@styled
+def window_plane(diagnostics: MixingDiagnostics) -> Figure:
+    """The plane of the signal windows' first two columns, such as the two Higgs candidates' masses.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+
+    Returns:
+        A figure of the prediction, and of (data − prediction) / √prediction in the bins that touch no window.
+    """
+    if (plane := diagnostics.plane) is None:
+        raise InputError("This run's signal region has only one column, so there is no plane to draw.")
+    (x, y), (figure, grid) = plane.edges, panels(2)
+    shown = plane.predicted >= 5
+    for (left, right), (low, high) in plane.windows:
+        shown &= ~np.outer((x[1:] > left) & (x[:-1] <= right), (y[1:] > low) & (y[:-1] <= high))
+    pull = (plane.observed - plane.predicted) / np.sqrt(np.where(shown, plane.predicted, np.nan))
+    meshes = {
+        "Predicted events": grid[0].pcolormesh(x, y, np.ma.masked_less_equal(plane.predicted, 0).T, cmap="Blues"),
+        "Pull of the data": grid[1].pcolormesh(x, y, pull.T, cmap="RdBu_r", vmin=-4, vmax=4),
+    }
+    titles = [
+        plain(diagnostics.binnings[name].title if name in diagnostics.binnings else name) for name in plane.columns
+    ]
+    for axes, (label, mesh) in zip(grid, meshes.items(), strict=True):
+        figure.colorbar(mesh, ax=axes, label=label)
+        for across, up in plane.windows:
+            (left, right), (low, high) = across.clip(x[0], x[-1]), up.clip(y[0], y[-1])
+            axes.add_patch(Rectangle((left, low), right - left, high - low, fill=False, edgecolor=RED))
+        axes.set(xlabel=titles[0], ylabel=titles[1])
+    return figure
+
+
+@styled
+def beside_simulation(diagnostics: MixingDiagnostics, simulation: str) -> Figure:
+    """The prediction in the signal region, and a simulation of the same process with the same yield.
+
+    Args:
+        diagnostics: `result.estimate.diagnostics` of a mixing run.
+        simulation: The name of a sample with `role: simulation`.
+
+    Returns:
+        A figure with a panel for each feature.
+    """
+    if simulation not in diagnostics.simulations:
+        raise InputError(f"There is no simulation {simulation!r}. {suggest(simulation, diagnostics.simulations)}")
+    compared = diagnostics.simulations[simulation]
+    figure, grid = ratio_panels(len(compared), 2 if len(compared) == 4 else 3)
+    for (upper, lower), (name, (predicted, error, simulated, noise)) in zip(grid, compared.items(), strict=True):
+        edges = diagnostics.binnings[name].edges
+        centres, unit = (edges[1:] + edges[:-1]) / 2, np.where(predicted > 0, predicted, np.nan)
+        upper.stairs(predicted, edges, color=BLUE, label="Prediction")
+        upper.errorbar(
+            centres, simulated, noise, fmt="s", color=ORANGE, markerfacecolor="white", label=plain(simulation)
+        )
+        upper.set(xlim=edges[[0, -1]], ylim=(0, 1.35 * upper.get_ylim()[1]), ylabel="Events")
+        lower.stairs(1 + error / unit, edges, baseline=1 - error / unit, fill=True, color=BLUE, alpha=0.3)
+        lower.errorbar(centres, simulated / unit, noise / unit, fmt="s", color=ORANGE, markerfacecolor="white")
+        lower.set(xlim=edges[[0, -1]], ylim=(0.5, 1.5), xlabel=plain(diagnostics.binnings[name].title), ylabel="Ratio")
     grid[0][0].legend(loc="upper left")
     return figure

@@ -15,7 +15,9 @@ from coffea_abcdnn.validation.significance import Significance, significance
 __all__ = ["Comparison", "HeldOut"]
 
 LEAST_EVENTS = 25  # effective events in a bin, for Gaussian errors to hold
-_LEAST_NOISE = 0.01
+LEAST_NOISE = 0.5
+"""The share of the data's counting variance that a test keeps, however much of it cancels in a prediction that is
+made from them. Such a prediction is corrected only to about that precision, and a fit sees nothing finer."""
 _TAILS = (0.005, 0.025, 0.975, 0.995)
 
 
@@ -89,7 +91,7 @@ def _positive_definite(covariance: Floats, counting: Floats) -> Floats:
     """A difference of estimates can be too small in some direction: keep a share of the data's noise in each."""
     scale = np.sqrt(np.outer(counting, counting))
     strengths, directions = np.linalg.eigh(covariance / scale)
-    return np.asarray(directions * strengths.clip(min=_LEAST_NOISE) @ directions.T * scale, np.float64)
+    return np.asarray(directions * strengths.clip(min=LEAST_NOISE) @ directions.T * scale, np.float64)
 
 
 @dataclass(frozen=True)

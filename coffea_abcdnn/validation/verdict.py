@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.core.template import Observable
-from coffea_abcdnn.validation.comparison import HeldOut
+from coffea_abcdnn.core.binning import merged_binning
+from coffea_abcdnn.core.template import Binning, Observable
+from coffea_abcdnn.validation.comparison import LEAST_EVENTS, HeldOut
 from coffea_abcdnn.validation.joint import Standardiser, classifier_test, correlation_test
 
 __all__ = ["LEVEL", "Check", "Validation", "p_text", "validate"]
@@ -23,6 +24,7 @@ class Check:
 
     yield: data over prediction, less one. shape: the RMS of that over quantile bins, noise included.
     correlation: the data's coefficient less the prediction's. classifier: its ROC area on its training sample.
+    bins: as shape, in a fit's bins. tail: as yield, above the edge of those bins where it is most significant.
     """
 
     region: str
@@ -38,6 +40,7 @@ class Check:
     @property
     def difference(self) -> str:
         formats = {"yield": "{:+.1%}", "shape": "{:.1%} RMS", "correlation": "Δρ {:+.3f}", "classifier": "AUC {:.3f}"}
+        formats |= {"bins": formats["shape"], "tail": formats["yield"]}
         return formats[self.kind].format(self.size)
 
 
@@ -101,16 +104,35 @@ def validate(
     return Validation(tuple(check for held in held_out for check in _checks(held, features, derived or {})))
 
 
+def _binned_checks(held: HeldOut, binning: Binning) -> Iterator[Check]:
+    """χ² over a fit's own bins, and the squared pulls of the events above each of their edges.
+
+    Quantile bins would miss a fault in one bin, or in the few events at a high score.
+    """
+    comparison = held.compare(merged_binning(binning, held.sample, LEAST_EVENTS / held.size))
+    pooled, region, names = comparison.pooled, held.closure.region, (binning.name,)
+    if len(pooled) > 2:
+        size = math.sqrt(np.sum(comparison.residual**2 / pooled) / pooled.sum())
+        yield Check(region, "bins", names, size, comparison.test(np.diag(pooled**-0.5)).p_value)
+        tails = np.triu(np.ones((len(pooled),) * 2))[1:]
+        modes = tails / np.sqrt(tails @ pooled * (1 - tails @ pooled / pooled.sum()))[:, None]
+        worst = tails[np.abs(modes @ comparison.residual).argmax()]
+        size = float(worst @ comparison.residual / (worst @ pooled))
+        yield Check(region, "tail", names, size, comparison.test(modes).p_value)
+
+
 def _checks(held: HeldOut, features: Sequence[str], derived: Mapping[str, Observable]) -> Iterator[Check]:
     region = held.closure.region
     if held.has_yield:
         yield Check(region, "yield", (), held.excess, held.test_yield().p_value)
     if not held.has_shape:
         return
-    for name, observable in ({name: name for name in features} | dict(derived)).items():
+    for name, observable in ({name: name for name in (*features, *held.closure.also_tested)} | dict(derived)).items():
         comparison = held.compare_quantiles(observable)
         size = math.sqrt(np.sum(comparison.residual**2 / comparison.pooled) / comparison.pooled.sum())
         yield Check(region, "shape", (name,), size, comparison.test().p_value)
+    if held.closure.binning:
+        yield from _binned_checks(held, held.closure.binning)
     if not features:
         return
     standard = Standardiser(held.sample, features)

@@ -47,7 +47,9 @@ def assemble(job: Job, outcome: Outcome, record: Mapping[str, Any]) -> tuple[Res
         ]
         record = {**record, "injection": tests, "notes": notes}
         results = {
-            name: replace(each, record={**each.record, "injection": tests, "notes": notes})
+            name: replace(
+                each, record={**each.record, "injection": tests, "notes": [*each.record.get("notes", ()), *notes]}
+            )
             for name, each in results.items()
         }
     if config.unblind_part is None:

@@ -1,12 +1,13 @@
 """`method: abcd`: the extended ABCD formula in each bin of an observable."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
+from coffea_abcdnn.core.columns import WEIGHT, Columns, Floats, length, take, weights
 from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction
+from coffea_abcdnn.core.raking import rake
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
@@ -106,7 +107,7 @@ def _predict(
     shape = AbcdShape(replace(target, events=placed), regions, powers, yields, {}, origins)
     donors = take(shape.target.output([*binnings, *regions.edges]), powers.max(axis=0)[origins] > 0)
     goals = [shape.template(binning).values for binning in binnings.values()]
-    weight = _rake(weights(donors), [binning.index(donors) for binning in binnings.values()], goals)
+    weight = rake(weights(donors), [binning.index(donors) for binning in binnings.values()], goals)[0]
     responses = {
         key: AbcdResponse(
             shape,
@@ -117,12 +118,3 @@ def _predict(
         for key, each in added.items()
     }
     return Prediction(normalisation.total, replace(shape, raked={**donors, WEIGHT: weight}), responses)
-
-
-def _rake(weight: Floats, indices: Sequence[Array], goals: Sequence[Floats]) -> Floats:
-    """Iterative proportional fitting. Strongly correlated features may leave no exact solution."""
-    for _ in range(_RAKING_PASSES):
-        for index, goal in zip(reversed(indices), reversed(goals), strict=True):
-            sums = np.bincount(index, weight, len(goal))
-            weight = weight * np.divide(goal, sums, out=np.zeros(len(goal)), where=sums > 0)[index]
-    return weight

@@ -1,89 +1,124 @@
-"""The user's analysis of an event, real or mixed: its columns, its score and its region."""
+"""The user's analysis of an event, real or mixed: its columns, its score and its window."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import awkward as ak
 import numpy as np
 
-from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, length, matrix, take
+from coffea_abcdnn.core.columns import (
+    ERA,
+    IDENTITY,
+    WEIGHT,
+    Array,
+    Columns,
+    Floats,
+    concatenate,
+    is_weight,
+    matrix,
+    take,
+)
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.template import Binning
-from coffea_abcdnn.hemispheres import Hemispheres, Library, hashing
+from coffea_abcdnn.hemispheres import Hemispheres, hashing
+from coffea_abcdnn.hemispheres.kinematics import kinematics
 from coffea_abcdnn.hemispheres.matching import Matching
-from coffea_abcdnn.hemispheres.mixer import Mixer
+from coffea_abcdnn.methods.mixing.windows import WINDOW, Windows
 
-__all__ = ["INSIDE", "OUTSIDE", "SCORE", "Analysis", "Histograms", "Mapper", "added", "serially", "share_of"]
+__all__ = ["HASH", "JETS", "SCORE", "Analysis", "Mapper", "by_hash", "public", "serially", "share_of"]
 
 SCORE = "score"
-INSIDE, OUTSIDE = 0, 1
+HASH = "_hash"
+"""A working column: the hash of the recorded or simulated event that a row comes from."""
+JETS = "_jets"
+"""A working column of (events, variables): the jets' `KINEMATICS`."""
+
 _BLOCK = 100_000  # events that the user's code sees at a time
+_FARTHEST_FACTOR = 5.0  # a product of scale factors is nearer to 1 than this, on average
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-Histograms = dict[str, Floats]
-"""Each feature's (2, bins) sums of weights: INSIDE the signal region and OUTSIDE it."""
-
 
 class Mapper(Protocol):
+    """Applies a function to each item, on any workers, and gives the results in order."""
+
     def __call__(self, function: Callable[[T], R], items: Iterable[T], label: str | None = None) -> Iterator[R]: ...
 
 
 def serially(function: Callable[[T], R], items: Iterable[T], label: str | None = None) -> Iterator[R]:
+    """The `Mapper` that works in this process."""
     return map(function, items)
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """`columns(events)` gives the positions of the selected events and their columns.
+    """What is done alike with recorded and with mixed events.
 
-    `window` is the signal region: low < column < high for each entry, where None leaves a side open.
-    A trained `classifier` adds the column `score` from its `inputs`.
+    Args:
+        columns: From events to the positions of the selected ones, and their columns.
+        windows: The signal windows.
+        matching: What hemispheres are matched on.
+        boost: Whether donors move along the beam to their recipient's rapidity.
+        drop_invalid: Whether to drop events with NaN or infinity, which otherwise stop the run.
+        classifier: A trained model with `predict_proba`, which adds the column `score`, or None.
+        inputs: The columns that it takes.
     """
 
     columns: Callable[[ak.Array], tuple[Array, Columns]]
-    window: Mapping[str, tuple[float | None, float | None]]
+    windows: Windows
     matching: Matching = field(default_factory=Matching)
     boost: bool = False
     drop_invalid: bool = False
     classifier: Any = None
     inputs: tuple[str, ...] = ()
 
-    def observe(self, events: ak.Array) -> tuple[Array, Columns]:
-        """As `columns`, with `weight` and `score`, and all finite."""
+    def observe(self, events: ak.Array, tagged: ak.Array | None = None) -> tuple[Array, Columns]:
+        """Run the analysis.
+
+        Args:
+            events: Recorded or mixed events.
+            tagged: Their jets' tags, if the column `JETS` is wanted.
+
+        Returns:
+            The positions of the selected events, and their columns: all finite, and with `weight` and `WINDOW`.
+        """
         blocks = [(start, self._observe(events[start : start + _BLOCK])) for start in range(0, len(events), _BLOCK)]
         blocks = blocks or [(0, self._observe(events))]
-        return np.concatenate([start + rows for start, (rows, _) in blocks]), concatenate(t for _, (_, t) in blocks)
+        rows = np.concatenate([start + rows for start, (rows, _) in blocks])
+        table = concatenate(table for _, (_, table) in blocks)
+        return rows, table if tagged is None else table | {JETS: kinematics(events["Jet"], tagged)[rows]}
 
-    def inside(self, table: Columns) -> Array:
-        chosen = np.ones(length(table), bool)
-        for name, (low, high) in self.window.items():
-            chosen &= (table[name] > (-np.inf if low is None else low)) & (
-                table[name] < (np.inf if high is None else high)
-            )
-        return chosen
+    def tabulate(self, sample: Hemispheres, *, jets: bool = False) -> tuple[Array, Columns]:
+        """As `observe`, for a `sample`'s events as they were recorded, with their identity and `HASH`."""
+        events = sample.events()
+        rows, table = self.observe(events, sample.tags() if jets else None)
+        factors = {name: np.asarray(each)[rows] for name, each in sample.carried.items() if is_weight(name)}
+        table |= {name: (factor * table[WEIGHT]).astype(np.float32) for name, factor in factors.items()}
+        table |= {name: np.asarray(events[name])[rows] for name in IDENTITY}
+        return rows, table | {HASH: sample.keys.hashes[rows]}
 
-    def histograms(self, events: ak.Array, binnings: Mapping[str, Binning]) -> Histograms:
-        table = self.observe(events)[1]
-        outside = ~self.inside(table)
+    def histograms(self, table: Columns, binnings: Mapping[str, Binning]) -> dict[str, Floats]:
+        """Each feature's sums of weights in `table`, as (windows and then the sidebands, bins)."""
+        regions = len(self.windows) + 1
+        region = table[WINDOW].astype(np.intp) % regions
         return {
-            name: np.bincount(each.index(table) + each.size * outside, table[WEIGHT], 2 * each.size)
+            name: np.bincount(each.index(table) + each.size * region, table[WEIGHT], regions * each.size)
             .astype(np.float64)
-            .reshape(2, -1)
+            .reshape(regions, -1)
             for name, each in binnings.items()
         }
 
-    def mixer(self, recipients: Hemispheres, library: Library, k: int) -> Mixer:
-        return Mixer(recipients, library, k, boost=self.boost)
-
     def _observe(self, events: ak.Array) -> tuple[Array, Columns]:
         rows, table = self.columns(events)
-        table = {
-            **table,
-            WEIGHT: np.asarray(table[WEIGHT] if WEIGHT in table else np.asarray(events[WEIGHT])[rows], float),
-        }
+        given = np.asarray(events[WEIGHT])[rows]
+        table = {**table, WEIGHT: np.asarray(table.get(WEIGHT, given), np.float64)}
+        if ERA in events.fields:
+            table[ERA] = np.asarray(events[ERA])[rows]
+        returned, expected = np.nansum(np.abs(table[WEIGHT])), np.abs(given).sum()
+        if len(rows) > 100 and not expected / _FARTHEST_FACTOR <= returned <= expected * _FARTHEST_FACTOR:
+            raise InputError(f"The {WEIGHT!r} that `process` returns is the whole weight: multiply by events.weight.")
         for name in list(table):
             if not (finite := np.isfinite(table[name])).all():
                 if not self.drop_invalid:
@@ -95,14 +130,20 @@ class Analysis:
         if self.classifier is not None:
             scores = self.classifier.predict_proba(matrix(table, self.inputs))[:, 1] if len(rows) else ()
             table[SCORE] = np.asarray(scores, np.float32)
-        return rows, table
+        return rows, table | {WINDOW: self.windows.index(table)}
 
 
-def added(parts: Iterable[Histograms]) -> Histograms:
-    first, *rest = parts
-    return {name: sum((part[name] for part in rest), first[name]) for name in first}
+def by_hash(tables: Sequence[Columns]) -> Columns:
+    """One table in the order of `HASH`, which depends on neither chunks nor files."""
+    table = concatenate([each for each in tables if len(each[HASH])] or tables[:1])
+    return take(table, np.argsort(table[HASH], kind="stable"))
+
+
+def public(table: Columns) -> Columns:
+    """Without the working columns."""
+    return {name: values for name, values in table.items() if name not in (HASH, JETS)}
 
 
 def share_of(events: Hemispheres, share: float, seed: int) -> Array:
-    """The positions of a random share of the events, drawn from the events themselves."""
-    return hashing.draw(events.keys.hashes, 1, share, seed)
+    """The positions of a random `share` of the `events`. It is drawn from their numbers, so a shift keeps it."""
+    return hashing.draw(events.keys.owners[:, 0].astype(np.uint64), 1, share, seed)

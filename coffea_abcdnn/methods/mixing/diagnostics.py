@@ -1,7 +1,7 @@
 """What a mixing run leaves for the report. None of it is signal-region data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,19 @@ import numpy as np
 from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.core.template import Binning
 
-__all__ = ["Bias", "MixingDiagnostics", "Pulls", "Scan", "Survival"]
+__all__ = ["BasisFit", "Bias", "MixingDiagnostics", "Plane", "Pulls", "Scan", "SpuriousSignal", "Survival"]
+
+_NO_SENSITIVITY = 0.8  # the share of a signal that survives, above which too little is left to fit
 
 
 @dataclass(frozen=True)
 class Bias:
-    """`remixed` is the mean histogram of the replicas' mixes, as (inside or outside the signal region, bins).
+    """The prediction of a replica less that replica. Arrays end in (windows and then the sidebands, bins).
 
-    `quantiles` are the 16%, 50% and 84% points of a mix less its replica, with their bootstrap `errors`.
+    Args:
+        remixed: The mean prediction.
+        quantiles: The 16%, 50% and 84% points of the difference.
+        errors: Their bootstrap errors.
     """
 
     remixed: Floats
@@ -24,6 +29,7 @@ class Bias:
     errors: Floats
 
     def relative(self, values: Floats) -> Floats:
+        """The `values` over the mean prediction."""
         return np.divide(values, self.remixed, out=np.zeros_like(values), where=self.remixed > 0)
 
 
@@ -41,7 +47,7 @@ class Scan:
 class Pulls:
     """(data − prediction) / error outside the signal region, in the `bins` that have events enough.
 
-    `before` and `after` the bias correction, and then `inflated` with the prediction's error times `alpha`.
+    `before` and `after` the correction, and then `inflated` with the prediction's error times `alpha`.
     """
 
     bins: Array
@@ -53,20 +59,93 @@ class Pulls:
 
 @dataclass(frozen=True)
 class Survival:
-    """By feature, in the signal region: a signal, and the rise of the prediction that it causes."""
+    """How much of a signal comes through into the prediction.
+
+    Args:
+        injected: By feature, the signal s in the signal region.
+        survived: The rise r of the prediction b that it causes.
+        in_fit: Σ s r / b over Σ s² / b in the fitted feature: the share that survives where a fit looks.
+    """
 
     injected: Mapping[str, Floats]
     survived: Mapping[str, Floats]
+    in_fit: float | None = None
 
     @property
     def share(self) -> float:
+        """The share of its yield that survives."""
         injected, survived = (next(iter(each.values())).sum() for each in (self.injected, self.survived))
         return float(survived / injected) if injected else 0.0
 
 
 @dataclass(frozen=True)
+class SpuriousSignal:
+    """The signal strength `mu` ± `error` that the non-closure of pseudo-data fakes, and the data's `counting` error."""
+
+    mu: float
+    error: float
+    counting: float
+
+    @property
+    def significant(self) -> bool:
+        """Whether it exceeds twice its own error, and half of the data's."""
+        return abs(self.mu) > max(2 * self.error, self.counting / 2)
+
+
+@dataclass(frozen=True)
+class BasisFit:
+    """The non-closure of pseudo-data in one window, in the bins of the fitted feature.
+
+    Args:
+        residual: The mean of pseudo-data / prediction − 1.
+        errors: Its errors.
+        basis: The functions that are fitted to it, as (terms, bins).
+        coefficients: Their factors.
+        coefficient_errors: The errors of those.
+        spurious: By signal, what is found when its template joins the fit.
+    """
+
+    residual: Floats
+    errors: Floats
+    basis: Floats
+    coefficients: Floats
+    coefficient_errors: Floats
+    spurious: Mapping[str, SpuriousSignal]
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The first two `columns` of the windows, with their `edges`.
+
+    `predicted` has the windows too, and `observed` the sidebands alone. `windows` are (windows, 2, low and high).
+    """
+
+    columns: tuple[str, ...]
+    edges: tuple[Floats, ...]
+    predicted: Floats
+    observed: Floats
+    windows: Floats
+
+
+@dataclass(frozen=True)
 class MixingDiagnostics:
-    """The first of the `binnings` is the fit's. `roc_area` is the classifier's, on events that it never saw."""
+    """What a mixing run found beside its prediction.
+
+    Args:
+        binnings: Each feature's bins, the fitted one first.
+        replicas: The number of pseudo-data sets.
+        bias: By feature, the bias that they show.
+        scan: χ² against the neighbours' ranks, if there are replicas.
+        pulls: Those in the sidebands.
+        survival: By signal.
+        roc_area: The classifier's, on events that it never saw.
+        rejected: The share of the mixed events that is not selected.
+        model: How the prediction was made: its donors, its neighbours, and the inputs and the spread of its weights.
+        basis_fits: By window, the fit to the pseudo-data's non-closure.
+        plane: The windows' plane, if they have two columns or more.
+        simulations: By name and feature, as (prediction, its error, simulation, its error) in the signal region.
+        notes: Further remarks.
+    """
 
     binnings: Mapping[str, Binning]
     replicas: int
@@ -76,23 +155,46 @@ class MixingDiagnostics:
     survival: Mapping[str, Survival]
     roc_area: float | None
     rejected: float
+    model: Mapping[str, Any] = field(default_factory=dict)
+    basis_fits: Mapping[str, BasisFit] = field(default_factory=dict)
+    plane: Plane | None = None
+    simulations: Mapping[str, Mapping[str, Floats]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def warnings(self) -> list[str]:
+        """What a reader of the limits must know."""
+        warnings = [
+            f"There is no sensitivity to {name}: {max(each.share, each.in_fit):.0%} of it survives mixing, so its "
+            "fitted strength and its limit mean nothing. Use recipients that are free of it."
+            for name, each in self.survival.items()
+            if each.in_fit is not None and each.in_fit > _NO_SENSITIVITY
+        ]
+        return warnings + [
+            f"Pseudo-data fake the signal {name} at μ = {each.mu:.2g} ± {each.error:.2g}, against a counting error of "
+            f"{each.counting:.2g}. Mixing is biased there, or the mixed events hold that signal."
+            for fit in self.basis_fits.values()
+            for name, each in fit.spurious.items()
+            if each.significant
+        ]
 
     def remarks(self) -> list[str]:
         """What a reader of the yields must know."""
         remarks = [
             f"{each.share:.0%} of the signal {name} in the signal region survives mixing and would raise the "
-            "prediction. Its yield and its template in the fit are net of that, bin by bin."
+            "prediction. Its template in the fit is net of that, bin by bin."
             for name, each in self.survival.items()
         ] or ["Part of a signal can survive mixing. Add a sample with `role: signal` to measure how much."]
         if self.pulls.alpha > 1:
             remarks.append(f"The statistical errors of the bins are multiplied by α = {self.pulls.alpha:.2f}.")
         if self.rejected:
-            remarks.append(f"The processor rejects {self.rejected:.2%} of the mixed events.")
-        return remarks
+            remarks.append(f"{self.rejected:.2%} of the mixed events are not selected.")
+        return [*remarks, *self.notes]
 
     def summary(self) -> dict[str, Any]:
+        """Its part of summary.json."""
         pulls, fitted = self.pulls, next(iter(self.binnings))
         summary: dict[str, Any] = {
+            **self.model,
             "replicas": self.replicas,
             "alpha": pulls.alpha,
             "pull_rms": {
@@ -102,6 +204,7 @@ class MixingDiagnostics:
             "signal_survival": {
                 name: {
                     "total": each.share,
+                    "in_fit": each.in_fit,
                     "signal": each.injected[fitted].tolist(),
                     "survived": each.survived[fitted].tolist(),
                 }
@@ -112,6 +215,15 @@ class MixingDiagnostics:
         }
         if bias := self.bias.get(fitted):
             summary["relative_bias"] = bias.relative(bias.quantiles[1])[0].tolist()
+        if self.basis_fits:
+            summary["pseudo_data"] = {
+                window: {
+                    "coefficients": fit.coefficients.tolist(),
+                    "errors": fit.coefficient_errors.tolist(),
+                    "spurious_signal": {name: vars(each) for name, each in fit.spurious.items()},
+                }
+                for window, fit in self.basis_fits.items()
+            }
         if scan := self.scan:
             ratios = (scan.chi2 / scan.degrees).tolist()
             summary["chi2_per_degree"] = {f"{k1},{k2}": each for (k1, k2), each in zip(scan.pairs, ratios, strict=True)}

@@ -1,177 +1,172 @@
-"""The whole method: train, mix, correct, validate and inject."""
+"""The whole method, in the order of the published one: train, mix, inject, and draw replicas."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-from coffea_abcdnn.core.columns import WEIGHT, Columns, take
-from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.nuisance import YIELD_EXTRAPOLATION, Rate, normalisation, yield_statistics
-from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Yield
-from coffea_abcdnn.core.samples import Background, Samples
-from coffea_abcdnn.core.template import Binning
+import numpy as np
+
+from coffea_abcdnn.core.columns import Array, Columns, take
+from coffea_abcdnn.core.digest import digest
+from coffea_abcdnn.core.errors import InputError, suggest
+from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.hemispheres import hashing
+from coffea_abcdnn.hemispheres.jets import shared_with
 from coffea_abcdnn.hemispheres.sharded import Sharded, release
 from coffea_abcdnn.methods.mixing import classifier
-from coffea_abcdnn.methods.mixing.analysis import INSIDE, OUTSIDE, Analysis, Mapper, serially
-from coffea_abcdnn.methods.mixing.application import Application, Role, apply, in_order, tabulate
-from coffea_abcdnn.methods.mixing.correction import Correction
+from coffea_abcdnn.methods.mixing.analysis import SCORE, Analysis, by_hash, public
+from coffea_abcdnn.methods.mixing.category import Category, Plan
+from coffea_abcdnn.methods.mixing.choice import choose_scheme
+from coffea_abcdnn.methods.mixing.classifier import ClassifierRecipe
 from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
-from coffea_abcdnn.methods.mixing.injection import inject, net_signal
-from coffea_abcdnn.methods.mixing.replicas import Replicas, study
-from coffea_abcdnn.methods.mixing.shape import BIAS, MixedShape
-from coffea_abcdnn.methods.mixing.sidebands import measure_pulls, yield_scatter
+from coffea_abcdnn.methods.mixing.overlap import refuse_blind_events
+from coffea_abcdnn.methods.mixing.samples import MixingSamples, Simulated, tabulated
+from coffea_abcdnn.methods.mixing.scheme import Scheme
+from coffea_abcdnn.methods.mixing.secrecy import Secret
+from coffea_abcdnn.methods.mixing.trees import CLASSIFIER_FILE, MixingClassifier
+from coffea_abcdnn.methods.protocol import CategoryOutcome
 
-__all__ = ["MixingOutcome", "MixingSamples", "estimate_mixing"]
+__all__ = ["Extras", "MixingOutcome", "predict"]
 
-Step = Callable[[str, object, Callable[[], Any]], Any]
-"""Gives `compute()` for a step's name and settings, or the plain data that it gave before."""
+log = logging.getLogger(__name__)
+
+_PROBED_EVENTS = 20_000
+_INJECTION_SEED = 5 << 40
 
 
 @dataclass(frozen=True)
-class MixingSamples:
-    """`data` is the library, and the recipients too unless there are others.
+class Extras:
+    """What a run may ask for beside one blind prediction.
 
-    Each of `validation` is mixed with itself, and is not blind. `backgrounds` have a relative uncertainty.
+    Args:
+        recipe: The classifier to train.
+        categories: By name, what turns the analysis into that of one category.
+        opened: From a table of the windows' data to a mask of those that are unblinded.
+        injection: By signal, the strength at which a test adds it to the data.
+        numbered: The samples whose event numbers mean what the data's do.
     """
 
-    data: Sharded
-    recipients: Sharded | None = None
-    validation: Mapping[str, Sharded] = field(default_factory=dict)
-    signals: Mapping[str, Sharded] = field(default_factory=dict)
-    backgrounds: Mapping[str, tuple[Sharded, float]] = field(default_factory=dict)
-
-    @property
-    def roles(self) -> list[Role]:
-        """Known backgrounds are subtracted from the data, and so from the data's mix."""
-        own = self.recipients is None
-        others = [] if self.recipients is None else [Role(self.recipients, observed=False)]
-        return [*others, Role(self.data, own), *(Role(each.scaled(-1), own) for each, _ in self.backgrounds.values())]
+    recipe: ClassifierRecipe | None = None
+    categories: Mapping[str, Callable[[Analysis], Analysis]] = field(default_factory=dict)
+    opened: Callable[[Columns], Array] | None = None
+    injection: Mapping[str, float] = field(default_factory=dict)
+    numbered: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class MixingOutcome:
-    """`samples` hold the data outside the signal region, and the others inside it. `files` are mixed events."""
+    """The outcome of each of the `categories`, or of "" if there are none, the `scheme`, and further `files`."""
 
-    estimate: Estimate
-    samples: Samples
-    binnings: Mapping[str, Binning]
-    observed: Columns | None
-    files: list[str]
+    categories: Mapping[str, CategoryOutcome]
+    scheme: Scheme
+    files: Mapping[str, bytes]
 
 
-def estimate_mixing(
-    samples: MixingSamples,
-    analysis: Analysis,
-    binnings: Callable[[Columns, list[Columns]], Mapping[str, Binning]],
-    observable: str,
-    *,
-    training: classifier.Training | None = None,
-    replicas: int = 200,
-    seed: int = 0,
-    unblind: bool = False,
-    target: str | None = None,
-    map: Mapper = serially,
-    step: Step = lambda name, settings, compute: compute(),
-) -> MixingOutcome:
-    """`binnings` chooses the bins from the predicted events and the signals. `observable` is the feature to fit.
+def predict(samples: MixingSamples, analysis: Analysis, plan: Plan, extras: Extras) -> MixingOutcome:
+    """Run the method.
 
-    With `target`, such as "folder/{}.root", the application set is also written with its jets.
+    Args:
+        samples: The split events.
+        analysis: What is done with each of them.
+        plan: What the run wants, and where it works.
+        extras: What else it asks for.
+
+    Returns:
+        A prediction for each category and window.
     """
-    data, signals, area = samples.data, dict(samples.signals), None
-    recipients = data if samples.recipients is None else samples.recipients
-    if training is not None:
-        mixed = step("train", (), partial(classifier.mixed_sets, recipients, data, analysis, map))
-        signal = signals[training.signal].load()
-        analysis, area = classifier.train(training, analysis, signal, mixed, seed)
-        signals[training.signal] = Sharded.of(classifier.halves(signal)[1])
+    columns = [name for name in (*plan.features, *plan.settings.columns) if name != SCORE or not extras.recipe]
+    for signal in extras.injection:
+        if signal not in samples.signals:
+            raise InputError(f"validation.injection: there is no signal {signal!r}. {suggest(signal, samples.signals)}")
+    unscored = replace(analysis, windows=analysis.windows.on(columns))
+    scheme, given, area = choose_scheme(samples, plan.settings, unscored, columns, plan.map), samples, None
+    if extras.recipe:
+        samples, trained, area = _train(samples, scheme, unscored, extras.recipe, plan)
+        analysis = replace(trained, windows=analysis.windows)
+        plan.finish("train")
+    if plan.blind:
+        refuse_blind_events(samples.data, given.others(), extras.numbered, analysis, plan.map)
 
-    def split(sample: Sharded) -> tuple[Columns, float]:
-        """The events inside the signal region, and the weight of those outside it."""
-        done = list(map(partial(_inside, analysis), list(sample.batches()), None))
-        return in_order([table for table, _ in done]), sum(weight for _, weight in done)
-
-    def mix() -> tuple[Application, dict[str, Application]]:
-        main = apply(samples.roles, data, analysis, reveal=False, target=target, map=map)
-        return main, {name: _validate(name, sample, analysis, map) for name, sample in samples.validation.items()}
-
-    # A classifier is code, so it is trained again on every run. Its ROC area tells whether it came out the same.
-    main, validation = step("mix", (area, target), mix)
-    gross = {name: split(sample)[0] for name, sample in signals.items()}
-    bins = dict(binnings(main.inside.table, list(gross.values())))
-    ordered = {observable: bins[observable], **bins}
-    mixed_samples = [role.sample for role in samples.roles if role.mixed]
-    survival = step(
-        "inject",
-        ordered,
-        lambda: {
-            name: inject(s.load(), data, mixed_samples, main, analysis, ordered, map) for name, s in signals.items()
-        },
-    )
-    draws = Replicas(data, analysis, ordered, seed)
-    bias, scan = step("replicas", (replicas, seed), lambda: study(draws, replicas, map) if replicas else ({}, None))
+    key, secret = (_probe(samples.data, analysis), area), Secret.of(samples.data)
+    analyses = {name: restrict(analysis) for name, restrict in extras.categories.items()} or {"": analysis}
+    categories = {name: Category((key, name), samples, scheme, each, secret, plan) for name, each in analyses.items()}
+    for step, results in {"mix": ("fit", "validations"), "inject": ("signals",), "replicas": ("replicas",)}.items():
+        for name, category in categories.items():
+            try:
+                for result in results:
+                    getattr(category, result)
+            except InputError as error:
+                raise InputError(f"In the category {name!r}: {error}") if name else error from None
+        plan.finish(step)
+    outcomes = {name: _outcome(category, area, extras) for name, category in categories.items()}
     release()
+    saved = isinstance(analysis.classifier, MixingClassifier)
+    return MixingOutcome(outcomes, scheme, {CLASSIFIER_FILE: analysis.classifier._content()} if saved else {})
 
-    corrections = [
-        Correction.fit(shape.table, ordered, bias, at) for at, shape in ((INSIDE, main.inside), (OUTSIDE, main.outside))
+
+def _train(
+    samples: MixingSamples, scheme: Scheme, analysis: Analysis, recipe: ClassifierRecipe, plan: Plan
+) -> tuple[MixingSamples, Analysis, float]:
+    """The samples with the signal's unseen half, the analysis with its score, and the ROC area."""
+    process = samples.signals[recipe.signal]
+    mixed = plan.checkpoint(
+        ("train", _probe(samples.data, analysis)), partial(classifier.mixed_sets, scheme, analysis, plan.map)
+    )
+    datasets = process.in_data.nominal.values()
+    halves = [
+        by_hash([analysis.tabulate(classifier.half(each, seen=seen))[1] for each in datasets]) for seen in (True, False)
     ]
-    sidebands = corrections[OUTSIDE].applied(main.outside)
-    pulls = measure_pulls(main.outside, sidebands, main.control, bins[observable])
-    prediction, control = _predictions(main, corrections, pulls.alpha)
-    closures = [Closure("the sidebands", control, main.control)]
-    for name, each in validation.items():
-        within, beyond = _predictions(each, corrections, pulls.alpha)
-        closures += [
-            Closure(f"{name}, signal window", within, each.revealed),
-            Closure(f"{name}, sidebands", beyond, each.control),
-        ]
+    trained, area = classifier.train(recipe, analysis, halves, mixed, plan.seed)
+    signals = {**samples.signals, recipe.signal: replace(process, in_data=process.in_data.unseen())}
+    return replace(samples, signals=signals), trained, area
 
-    backgrounds, rates = {}, dict(prediction.total.rates)
-    if scatter := yield_scatter(sidebands, main.control, list(analysis.window), main.sums[0] / main.sums[1]):
-        rates[YIELD_EXTRAPOLATION] = Rate.symmetric(scatter)
-    for name, (sample, uncertainty) in samples.backgrounds.items():
-        table, subtracted = split(sample)
-        backgrounds[name] = Background(table, uncertainty)
-        if uncertainty:
-            rates[normalisation(name)] = Rate.symmetric(-uncertainty * subtracted / main.sums[2])
-    prediction = replace(prediction, total=Yield(prediction.total.value, rates))
-    net = {name: net_signal(s, survival[name], observable, bins[observable]) for name, s in gross.items()}
-    diagnostics = MixingDiagnostics(ordered, replicas, bias, scan, pulls, survival, area, main.rejected)
-    return MixingOutcome(
-        Estimate({"signal": prediction}, tuple(closures), diagnostics=diagnostics),
-        Samples(main.control, backgrounds=backgrounds, signals=net),
-        bins,
-        split(data)[0] if unblind else None,
-        main.files,
+
+def _probe(data: Sharded, analysis: Analysis) -> str:
+    """A hash of the analysis' answer for some events, so that no checkpoint outlives a change of what it reads."""
+    events = data.shards[0].load()
+    return digest(analysis.tabulate(events.take(np.arange(min(len(events), _PROBED_EVENTS))))[1])
+
+
+def _outcome(category: Category, area: float | None, extras: Extras) -> CategoryOutcome:
+    estimate, observed = category.estimate(area), None
+    if extras.opened:
+        events = public(tabulated(category.samples.data, category.analysis, category.plan.map, sidebands=False))
+        observed = take(events, extras.opened(events))
+    assert isinstance(estimate.diagnostics, MixingDiagnostics)
+    for warning in (warnings := estimate.diagnostics.warnings()):
+        log.warning(warning)
+    injected = {name: _injected(category, name, strength) for name, strength in extras.injection.items()}
+    record = {"notes": warnings} if warnings else {}
+    return CategoryOutcome(estimate, category.tables(), category.binnings, observed, injected, record)
+
+
+def _injected(category: Category, signal: str, strength: float) -> Estimate:
+    """Mix and fit again, with a signal among the recorded events."""
+    samples, scheme, process = category.samples, category.scheme, category.samples.signals[signal]
+    data = _with_events(samples.data, process.in_data, strength)
+    recipients = data if scheme.data_receive else _with_events(scheme.recipients, process.in_recipients, strength)
+    library = data if scheme.data_donate else scheme.library and recipients
+    spoilt = replace(
+        category,
+        key=(category.key, signal, strength),
+        samples=replace(samples, data=data, signals={signal: process}, validation={}, simulations={}),
+        scheme=replace(scheme, recipients=recipients, library=library),
+        plan=replace(category.plan, choose_bins=lambda *_: category.binnings),
     )
+    return spoilt.estimate(study=category.replicas)
 
 
-def _validate(name: str, sample: Sharded, analysis: Analysis, map: Mapper) -> Application:
-    try:
-        return apply([Role(sample)], sample, analysis, reveal=True, target=None, map=map)
-    except InputError as error:
-        raise InputError(f"In the validation sample {name!r}: {error}") from error
-
-
-def _inside(analysis: Analysis, batch: Sharded) -> tuple[Columns, float]:
-    table = tabulate(analysis, batch.load())[1]
-    inside = analysis.inside(table)
-    return take(table, inside), float(table[WEIGHT][~inside].sum())
-
-
-def _predictions(mixed: Application, corrections: list[Correction], alpha: float) -> tuple[Prediction, Prediction]:
-    """Inside and outside the signal region. Both are normalised to the data outside, so neither uses blind counts."""
-    inside, outside = (
-        replace(correction.applied(shape), alpha=alpha)
-        for correction, shape in zip(corrections, (mixed.inside, mixed.outside), strict=True)
-    )
-    change = _gain(inside) / _gain(outside)
-    rates = {yield_statistics(): Rate.symmetric(mixed.relative_error)} | (
-        {} if inside.uncorrected is None else {BIAS: Rate.symmetric(1 / change - 1)}
-    )
-    total = Yield(float(mixed.sums[0] * mixed.sums[2] / mixed.sums[1] * change), rates)
-    return Prediction(total, inside), Prediction(Yield(float(mixed.control[WEIGHT].sum())), outside)
-
-
-def _gain(shape: MixedShape) -> float:
-    return 1.0 if shape.uncorrected is None else float(shape.table[WEIGHT].sum() / shape.uncorrected.sum())
+def _with_events(recorded: Sharded, process: Simulated | None, strength: float) -> Sharded:
+    """A `recorded` sample with simulated events that weigh what its own do, since donors count as events."""
+    model, added = recorded.shards[0].load(), []
+    for sample in process.nominal.values() if process else ():
+        events, wanted = sample.load(), strength * sample.weight
+        share = min(1, wanted / (recorded.weight / len(recorded)) / len(events))
+        events = events.take(hashing.draw(events.keys.hashes, 1, share, _INJECTION_SEED))
+        if events.weight.sum() > 0:
+            halves = replace(events.halves, jets=shared_with(events.halves.jets, model.halves.jets))
+            carried = {name: each for name, each in events.carried.items() if name in model.carried}
+            weight = events.weight * wanted / events.weight.sum()
+            added.append(Sharded.of(replace(events, halves=halves, carried=carried, weight=weight)))
+    return Sharded.joined([recorded, *added])

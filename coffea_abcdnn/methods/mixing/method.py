@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
-from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.columns import SIGNAL_REGION
+from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.methods.mixing.settings import MixingSettings
 from coffea_abcdnn.methods.protocol import Method, Outcome
 
@@ -21,18 +22,31 @@ class Mixing(MixingSettings, Method):
     steps: ClassVar = ("extract", "train", "mix", "inject", "replicas")
 
     def check_inputs(self, settings: AnalysisSettings) -> None:
-        settings.check_observables([*self.signal_region, *(self.classifier.inputs if self.classifier else ())])
+        settings.check_observables(self.columns)
+        windows, part = self.windows.ranges, settings.unblind_part
+        for name in (part and part.regions) or ():
+            if name not in windows:
+                raise InputError(f"unblind_part: there is no signal region {name!r}. {suggest(name, windows)}")
+        if SIGNAL_REGION in (*settings.features, *self.columns):
+            raise InputError(f"The name {SIGNAL_REGION!r} is reserved in mixing: that column needs another.")
 
     def check_used(self, settings: AnalysisSettings) -> None:
-        self.refuse_roles(settings, ("simulation",), "To mix a simulation, give it `role: data`.")
-        for key in ("regions", "signal_regions", "exclude_regions"):
-            if getattr(settings, key):
-                raise InputError(f"`method: mixing` would ignore `{key}`. Its blind window is method.signal_region.")
-        for key in ("eras", "categories", "systematics", "unblind_part"):
-            if getattr(settings, key):
-                raise InputError(f"`method: mixing` would ignore `{key}`.")
+        window, mixed_alone = "Its blind window is method.signal_region.", "Use a sample with `role: validation`."
+        ignored = {
+            "regions": (settings.regions, window),
+            "signal_regions": (settings.signal_regions, window),
+            "exclude_regions": (settings.exclude_regions, window),
+            "validation.regions": (settings.validation.regions, mixed_alone),
+            "validation.simulation": (settings.validation.simulation, mixed_alone),
+            "friends: beside": (settings.friends == "beside", "It writes events with method.write."),
+            "bounds": (any(each.bounds != (None, None) for each in settings.features.values()), "Its events are real."),
+            "shift": (any(each.shift for each in settings.samples.values()), "Use `systematics`."),
+        }
+        for key, (given, advice) in ignored.items():
+            if given:
+                raise InputError(f"`method: mixing` would ignore `{key}`. {advice}")
         if settings.processor is None:
-            raise InputError("`method: mixing` needs a processor with a method `jets`.")
+            raise InputError("`method: mixing` needs a processor with a method `jets(self, events, role)`.")
 
     def run(self, job: "Job") -> Outcome:
         from coffea_abcdnn.methods.mixing.run import run

@@ -4,22 +4,24 @@ import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from coffea_abcdnn.core.columns import WEIGHT, Floats
 from coffea_abcdnn.core.template import Binning
-from coffea_abcdnn.hemispheres import Hemispheres, hashing
-from coffea_abcdnn.hemispheres.mixer import Mixer
+from coffea_abcdnn.hemispheres import Hemispheres, Library, hashing
+from coffea_abcdnn.hemispheres.mixer import Mixed, Mixer
 from coffea_abcdnn.hemispheres.pairs import SETS
-from coffea_abcdnn.hemispheres.sharded import Part, Sharded, release
-from coffea_abcdnn.methods.mixing.analysis import Analysis, Histograms, Mapper, added, share_of
-from coffea_abcdnn.methods.mixing.application import APPLICATION
+from coffea_abcdnn.hemispheres.sharded import Shard, Sharded, release
+from coffea_abcdnn.methods.mixing.analysis import Analysis, Mapper, share_of
 from coffea_abcdnn.methods.mixing.diagnostics import Bias, Scan
+from coffea_abcdnn.methods.mixing.reweighting import Reweighting, moments
+from coffea_abcdnn.methods.mixing.scheme import Neighbourhood
+from coffea_abcdnn.methods.mixing.windows import SIDEBANDS, WINDOW
 
-__all__ = ["Replicas", "study"]
+__all__ = ["Replicas", "Sums", "median_bias", "study"]
 
 _K = 10
 _POOL = np.array([pair for pair in itertools.product(range(1, _K + 1), repeat=2) if pair not in SETS["training"]])
@@ -29,35 +31,57 @@ _QUANTILES = (0.15866, 0.5, 0.84134)
 _RESAMPLES = 200
 _LEAST = 20  # events in the two histograms of a bin, for its χ² to count
 
+Sums = dict[str, Floats]
+"""Each feature's histogram, as (windows and then the sidebands, bins), and under "" the sidebands' Σ w φ."""
+
 
 @dataclass(frozen=True)
 class Replicas:
-    """Draws replicas: each is 1/96 of the 96 mixed sets outside the training set, so as large as the data.
+    """Draws pseudo-data sets: each is a random 1/96 of the 96 mixed sets outside the training set.
 
-    The data are their own recipients here in any case: neighbours drift by how dense the library is.
-    One task makes a whole replica. If that is more than a batch, its parts wait in the worker's temporary folder.
+    The library is its own recipients here in any case: neighbours drift by how dense it is.
+    One task makes a whole replica. If that is more than a batch, its shards wait in the worker's temporary folder.
+
+    Args:
+        library: The donors of the prediction.
+        neighbourhood: The neighbours of the prediction.
+        share: A replica's size over the library's. Its own neighbourhood spans as many fewer ranks.
+        analysis: What is done with each event.
+        weights: Those of the prediction, which make the library look like the data.
+        binnings: Each feature's bins, the fitted one first.
+        seed: Of the draws.
     """
 
-    data: Sharded
+    library: Sharded
+    neighbourhood: Neighbourhood
+    share: float
     analysis: Analysis
+    weights: Reweighting
     binnings: Mapping[str, Binning]
     seed: int
 
-    def __call__(self, number: int) -> "tuple[Histograms, Histograms] | Scan":
-        """A replica's histograms and those of its mix, or for a negative number, the scan."""
+    def __call__(self, number: int) -> "tuple[Sums, Sums] | Scan":
+        """A replica's sums and those of its mix, or for a negative `number`, the scan."""
         if number < 0:
             return self._scan()
-        drawn: list[Histograms] = []
-        remixed = []
+        drawn: list[Sums] = []
+        remixed, near = [], self.neighbourhood
+        near = replace(near, span=max(round(near.span * self.share), Neighbourhood().span))
         with self._replica(number, drawn) as replica:
             library = replica.library
             for batch in replica.batches():
                 events = batch.load()
-                # One pair of the application set for each event estimates the same mean at a quarter of the cost.
-                pairs = APPLICATION[events.keys.owners[:, 1] % len(APPLICATION)]
-                mixed = self.analysis.mixer(events, library, _K).mix(np.arange(len(events)), pairs)[0]
-                remixed.append(self.analysis.histograms(mixed, self.binnings))
-        return added(drawn), added(remixed)
+                # One mix of each event estimates the same mean as all, at a fraction of the cost.
+                rows, mixer = np.arange(len(events)), self._mixer(events, library, near.farthest)
+                pairs = near.pairs(events, mixer)[rows, events.keys.owners[:, 1] % near.mixes]
+                remixed.append(self._sums(mixer.mix(rows, pairs)))
+        return _added(drawn), _added(remixed)
+
+    def _sums(self, made: Mixed) -> Sums:
+        table = self.analysis.observe(made.events, made.tagged if self.weights.inputs.names else None)[1]
+        events = self.weights.applied(table)
+        sidebands = moments(events.scores, events.weight * (table[WINDOW] == SIDEBANDS))
+        return self.analysis.histograms(table | {WEIGHT: events.weight}, self.binnings) | {"": sidebands}
 
     def _scan(self) -> Scan:
         """χ² between a replica and its mixes, in the first of the binnings."""
@@ -68,12 +92,9 @@ class Replicas:
             for batch in replica.batches():
                 events = batch.load()
                 events = events.take(share_of(events, _SCAN_EVENTS / len(replica), self.seed))
-                mixer = self.analysis.mixer(events, library, max(pairs[-1]))
-                size = len(events)
-                made = mixer.mix(np.tile(np.arange(size), len(pairs)), np.repeat(pairs, size, axis=0))[0]
-                for at, each in enumerate(
-                    [events.events(), *(made[i * size : (i + 1) * size] for i in range(len(pairs)))]
-                ):
+                mixer = self._mixer(events, library, max(pairs[-1]))
+                mixes = (mixer.every(np.array([pair])).events for pair in pairs)
+                for at, each in enumerate(itertools.chain([events.events()], mixes)):
                     table = self.analysis.observe(each)[1]
                     weight, index = table[WEIGHT], binning.index(table)
                     for total, power in ((counts, 0), (sums, 1), (squares, 2)):
@@ -84,57 +105,67 @@ class Replicas:
         return Scan(name, np.array(pairs), terms.sum(axis=1), (used.sum(axis=1) - 1).clip(min=1))
 
     @contextmanager
-    def _replica(self, number: int, histograms: list[Histograms] | None) -> Iterator[Sharded]:
+    def _replica(self, number: int, sums: list[Sums] | None) -> Iterator[Sharded]:
         with tempfile.TemporaryDirectory() as folder:
-            if self.data.small:
-                yield Sharded.of(self._draw(self._mixer, number, histograms))
+            if self.library.small:
+                yield Sharded.of(self._draw(*self._only_batch, number, sums))
                 return
-            drawn = (self._draw(mixer, number, histograms) for mixer in self._mixers())
-            parts = [Part.keep(events, f"{folder}/{at}") for at, events in enumerate(drawn)]
-            yield Sharded(tuple(parts))
+            drawn = (self._draw(events, mixer, number, sums) for events, mixer in self._batches())
+            yield Sharded(tuple(Shard.keep(events, f"{folder}/{at}") for at, events in enumerate(drawn)))
             release()
 
-    def _draw(self, mixer: Mixer, number: int, histograms: list[Histograms] | None) -> Hemispheres:
-        recipients, matching = mixer.recipients, self.analysis.matching
-        drawn = hashing.draw(recipients.keys.hashes, len(_POOL), 1 / len(_POOL), (number + 1 << 44) + self.seed)
-        events, tagged, _ = mixer.mix(drawn // len(_POOL), _POOL[drawn % len(_POOL)])
-        if histograms is not None:
-            histograms.append(self.analysis.histograms(events, self.binnings))
-        carry = {name: events[name] for name in recipients.carried}
+    def _draw(self, recipients: Hemispheres, mixer: Mixer, number: int, sums: list[Sums] | None) -> Hemispheres:
+        matching, seed = self.analysis.matching, (number + 1 << 44) + self.seed
+        drawn = hashing.draw(recipients.keys.hashes, len(_POOL), self.share / len(_POOL), seed)
+        made = mixer.mix(drawn // len(_POOL), _POOL[drawn % len(_POOL)])
+        if sums is not None:
+            sums.append(self._sums(made))
         return Hemispheres.from_jets(
-            events["Jet"],
-            tagged,
-            weight=events[WEIGHT],
-            carry=carry,
+            made.events["Jet"],
+            made.tagged,
+            weight=made.events[WEIGHT],
+            carry={name: made.events[name] for name in recipients.carried},
             matching=matching.name,
             variables=matching.variables,
         )
 
-    def _mixers(self) -> Iterator[Mixer]:
-        library = self.data.library
-        for batch in self.data.batches():
-            yield self.analysis.mixer(batch.load(), library, _K)
+    def _batches(self) -> Iterator[tuple[Hemispheres, Mixer]]:
+        library = self.library.library
+        for batch in self.library.batches():
+            yield (events := batch.load()), self._mixer(events, library, _K)
 
     @cached_property
-    def _mixer(self) -> Mixer:
-        return next(self._mixers())
+    def _only_batch(self) -> tuple[Hemispheres, Mixer]:
+        return next(self._batches())
+
+    def _mixer(self, events: Hemispheres, library: Library, k: int) -> Mixer:
+        return Mixer(events, library, k, boost=self.analysis.boost)
 
 
-def study(replicas: Replicas, count: int, map: Mapper) -> tuple[dict[str, Bias], Scan]:
-    """Each feature's bias from `count` replicas, and χ² against (k1, k2)."""
+def study(replicas: Replicas, count: int, map: Mapper) -> tuple[Sums, Sums, Scan]:
+    """Draw `count` of the `replicas`, with `map` running the tasks.
+
+    Returns:
+        Their sums and those of their mixes, each with a first axis of replicas, and χ² against (k1, k2).
+    """
     scan, *done = map(replicas, range(-1, count), "Replicas")
     assert isinstance(scan, Scan)
     pairs = [each for each in done if not isinstance(each, Scan)]
-    drawn, remixed = (
-        {name: np.stack([pair[at][name] for pair in pairs]) for name in replicas.binnings} for at in (0, 1)
-    )
-    return {name: _bias(drawn[name], remixed[name], replicas.seed) for name in replicas.binnings}, scan
+    drawn, remixed = ({name: np.stack([pair[at][name] for pair in pairs]) for name in pairs[0][at]} for at in (0, 1))
+    return drawn, remixed, scan
 
 
-def _bias(drawn: Floats, remixed: Floats, seed: int) -> Bias:
-    """Each mix is compared with its own replica, which takes out the fluctuation that the two share."""
-    differences, random = remixed - drawn, np.random.default_rng(seed)
+def median_bias(drawn: Floats, predicted: Floats, seed: int) -> Bias:
+    """The quantiles of `predicted` − `drawn` over the replicas, with errors from a bootstrap with this `seed`.
+
+    Each prediction is compared with its own replica, which takes out the fluctuation that the two share.
+    """
+    differences, random = predicted - drawn, np.random.default_rng(seed)
     resampled = [
         np.quantile(random.choice(differences, len(differences)), _QUANTILES, axis=0) for _ in range(_RESAMPLES)
     ]
-    return Bias(remixed.mean(axis=0), np.quantile(differences, _QUANTILES, axis=0), np.std(resampled, axis=0))
+    return Bias(predicted.mean(axis=0), np.quantile(differences, _QUANTILES, axis=0), np.std(resampled, axis=0))
+
+
+def _added(parts: list[Sums]) -> Sums:
+    return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}

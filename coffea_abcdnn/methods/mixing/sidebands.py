@@ -19,7 +19,7 @@ MAX_ALPHA = 2.0
 """A larger disagreement is no matter of statistics. It is left to fail the closure test, which widens the band."""
 _LEVEL = 0.05
 _LEAST = 10  # predicted events in a bin, for it to be compared
-_LEAST_NOISE = 0.05  # of a bin's counting variance: a difference of two estimates may come out below zero
+_LEAST_NOISE = 0.5  # of a bin's counting variance, as in the closure tests
 _CUTS = (3, 5)  # the sidebands are halved between so many times
 
 
@@ -57,6 +57,13 @@ def measure_pulls(raw: MixedShape, corrected: MixedShape, observed: Columns, bin
     """α is the factor on the prediction's statistical error that brings the pulls' RMS down to one.
 
     It stays 1 while that RMS is compatible with one. A few bins would otherwise inflate it half of the time.
+    A pull is (d − p) / √(Var(d − p) + (α² − 1) Var(p)). The closure tests are made without α.
+
+    Args:
+        raw: The sidebands' mixed events before any correction.
+        corrected: The same after it.
+        observed: The data there.
+        binning: The fitted feature's bins.
     """
     after, uncorrected = _Comparison(corrected, observed, binning), binning.fill(raw.table)
     before = after.data - uncorrected.values[after.bins] * observed[WEIGHT].sum() / uncorrected.total
@@ -75,6 +82,8 @@ def yield_scatter(shape: MixedShape, observed: Columns, names: Sequence[str], sh
 
     Mixing moves events between regions, and the sidebands' total cannot show that, being the normalisation.
     So they are cut, along the signal region's columns, into cells of about its `share` of their events.
+    The `names` are those columns, and the error is √(Σ [(d − p)² − Var(d − p)] / p / Σ p) between the `observed`
+    data d and the mixed events p of the `shape`, or 0 if they agree.
     """
     cuts: list[tuple[str, Floats]] = []
 
