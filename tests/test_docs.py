@@ -1,5 +1,6 @@
 """The manual's ```python blocks run, page by page, in a folder made by `abcdnn init`."""
 
+import json
 import re
 import subprocess
 import sys
@@ -36,6 +37,15 @@ def test_python_examples_run(page, tmp_path):
         script += "\n" * (line - script.count("\n")) + text  # A traceback then gives the page's line numbers.
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_tutorial_runs_to_a_limit_plot(tmp_path):
+    copy_examples(tmp_path)
+    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
+    script = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "limits.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")])

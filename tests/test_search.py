@@ -310,7 +310,7 @@ def test_a_region_of_ones_own_and_a_closure_on_simulation(tmp_path):
     result = run(search(samples, validation={"regions": {"mine": {"nj": 8, "nb": 3}}}), tmp_path / "out")
     assert [closure.region for closure in result.estimate.closures] == ["mine", "the signal region in simulation"]
     yields = {check.region: check for check in result.validation.checks if check.kind == "yield"}
-    counts = np.histogram2d(table["nj"], table["nb"], [[7, 8, 9], [2, 3, 4]])[0]
+    counts = np.histogram2d(table["nj"], table["nb"], [[7, 8, 8.5], [2, 3, 4]])[0]
     expected = counts[0, 1] * counts[1, 0] / counts[0, 0]
     assert result.estimate.closures[0].prediction.total.value == pytest.approx(expected, rel=0.01)
     assert "mine" not in yields

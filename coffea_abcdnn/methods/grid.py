@@ -14,7 +14,6 @@ from coffea_abcdnn.core.prediction import Closure, Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
-from coffea_abcdnn.methods.abcd.stencil import Stencil
 from coffea_abcdnn.methods.binning import binnings
 from coffea_abcdnn.methods.protocol import CategoryOutcome, ChunkReader, Method, Outcome
 from coffea_abcdnn.methods.responses import perturbed, with_systematics
@@ -60,6 +59,18 @@ class GridMethod(Method):
         """
         predicted = concatenate(prediction.events() for prediction in estimate.predictions.values())
         return binnings(job.config, predicted, list(samples.signals.values()))
+
+    def tests_yield(self, layout: Regions, real: Regions) -> bool:
+        """Say whether a validation region's yield tests the signal region's.
+
+        Args:
+            layout: The grid with the validation region as its signal region.
+            real: The config's grid.
+
+        Returns:
+            False if that yield has only a cruder formula. By default True.
+        """
+        return True
 
     def finish(self, job: "Job", samples: Samples, outcome: CategoryOutcome, category: str) -> CategoryOutcome:
         """Add further outputs, once every category is estimated.
@@ -145,7 +156,7 @@ class GridMethod(Method):
             except InputError as error:
                 raise InputError(f"validation.regions.{name}: {error}") from error
             observed = _within(concatenate([samples.data, *known]), layout, name)
-            yield Closure(name, estimate.predictions[name], observed, _tests_yield(layout, job.config.grid))
+            yield Closure(name, estimate.predictions[name], observed, self.tests_yield(layout, job.config.grid))
 
     def _simulation_closure(self, job: "Job", samples: Samples) -> Iterator[Closure]:
         """Take the simulation for data, and predict its signal regions from its control regions."""
@@ -177,13 +188,6 @@ def _validation_layouts(settings: AnalysisSettings) -> Iterator[tuple[str, Regio
             raise InputError(f"validation.regions.{name} holds {grid.label(min(blind))}, which is blind.")
         hidden = tuple(sorted(set(range(grid.size)) - set(grid.control)))
         yield name, replace(grid, signal={name: chosen}, excluded=hidden)
-
-
-def _tests_yield(layout: Regions, real: Regions) -> bool:
-    """A region whose yield has only a cruder formula than the signal region's says nothing about that."""
-    signal = Stencil.find(real, [cell for cells in real.signal.values() for cell in cells][-1])
-    stencils = (Stencil.find(layout, cell) for cells in layout.signal.values() for cell in cells)
-    return not any(signal and stencil and stencil.is_harder_than(signal, real) for stencil in stencils)
 
 
 def _within(table: Columns, regions: Regions, signal: str | None = None) -> Columns:

@@ -12,17 +12,26 @@ from coffea_abcdnn.core.prediction import Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples, signal_key
 from coffea_abcdnn.core.template import Binning
-from coffea_abcdnn.methods.abcd.stencil import check_layout
+from coffea_abcdnn.methods.abcd.stencil import Stencil, check_layout
 from coffea_abcdnn.methods.binning import binnings
 from coffea_abcdnn.methods.grid import GridMethod
 
 if TYPE_CHECKING:
     from coffea_abcdnn.extraction.job import Job
 
-__all__ = ["Abcd"]
+__all__ = ["Abcd", "WithAbcdYield"]
 
 
-class Abcd(GridMethod):
+class WithAbcdYield(GridMethod):
+    """A method whose yield is that of extended ABCD."""
+
+    def tests_yield(self, layout: Regions, real: Regions) -> bool:
+        signal = Stencil.of(real, [cell for cells in real.signal.values() for cell in cells][-1])
+        cells = (cell for cells in layout.signal.values() for cell in cells)
+        return not any(Stencil.of(layout, cell).is_harder_than(signal, real) for cell in cells)
+
+
+class Abcd(WithAbcdYield):
     """Extended ABCD in each bin. It has no settings."""
 
     name: Literal["abcd"] = "abcd"

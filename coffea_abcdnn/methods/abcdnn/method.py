@@ -14,9 +14,9 @@ from coffea_abcdnn.core.prediction import Estimate
 from coffea_abcdnn.core.progress import progress
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
+from coffea_abcdnn.methods.abcd.method import WithAbcdYield
 from coffea_abcdnn.methods.abcd.stencil import check_layout
 from coffea_abcdnn.methods.abcdnn.settings import Normalisation, Source, Transform
-from coffea_abcdnn.methods.grid import GridMethod
 from coffea_abcdnn.methods.protocol import CategoryOutcome, Outcome
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ MAX_MEMBERS = 1000
 MODEL_FILE = "model.safetensors"
 
 
-class Abcdnn(GridMethod):
+class Abcdnn(WithAbcdYield):
     """A flow for the shape, and extended ABCD for the yield. `estimate_abcdnn` describes the settings."""
 
     name: Literal["abcdnn"] = "abcdnn"
