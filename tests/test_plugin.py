@@ -94,6 +94,35 @@ def test_under_apply_to_fileset(tmp_path):
         assert_same_fit(collector.estimate(dask.compute(lazy), tmp_path / "own"), run(CONFIG, tmp_path / "run"))
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+def test_hemispheres_are_split_in_the_users_job(tmp_path, lazy):
+    class Jets:
+        def jets(self, events, role):
+            jets = events.Jet[["pt", "eta", "phi", "mass"]]
+            return {"Jet": jets, "tagged": events.Jet.btagDeepFlavB > 0.7, "selected": events.event % 4 == 0}
+
+        def process(self, events):
+            return {"ht": ak.sum(events.Jet.pt, axis=1), "pt1": ak.max(events.Jet.pt, axis=1)}
+
+    fileset = {"data": {"files": {f"{ROOT}/data/fourb/qcd_4tag.root": "Events"}}}
+    method = {"name": "mixing", "signal_region": {"ht": [300, 350]}, "replicas": 0}
+    config = {"samples": {"data": {"fileset": fileset}}, "processor": Jets(), "features": ["pt1"], "method": method}
+    collector = Collector(config)
+    if lazy:
+        pytest.importorskip("dask_awkward", minversion="2025.9")
+        import dask
+        from coffea.dataset_tools import apply_to_fileset, preprocess
+
+        with dask.config.set(scheduler="synchronous"):
+            output = dask.compute(apply_to_fileset(collector, preprocess(fileset, step_size=9000)[0]))
+    else:
+        output = processor.Runner(processor.IterativeExecutor(status=False), schema=NanoAODSchema, chunksize=9000)(
+            fileset, collector
+        )
+    found, expected = collector.estimate(output, tmp_path / "own"), run(config, tmp_path / "run")
+    assert found.hist("pt1").values() == pytest.approx(expected.hist("pt1").values())
+
+
 def test_a_morpher_on_lazy_events_gives_its_eager_columns(tmp_path):
     pytest.importorskip("dask_awkward", minversion="2025.9")
     import dask

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import awkward as ak
 
-from coffea_abcdnn.core.columns import IDENTITY, SELECTED, is_weight
+from coffea_abcdnn.core.columns import IDENTITY, MIXED_SET, MIXED_SETS, SELECTED, is_weight
 from coffea_abcdnn.extraction.branches import ColumnNames
 from coffea_abcdnn.extraction.chunks import Chunk, chunk_of, with_identity
 from coffea_abcdnn.extraction.datasets import Dataset, requests
@@ -82,7 +82,9 @@ def in_partitions(
     )
     rank = next((rank for (listed, _), rank in ranks.items() if listed == url), min(ranks.values()))
     chunk = chunk_of(dataset, file, 0, 0, rank)
-    needed = filter(None, (file.weight, SKIM_FACTOR, *file.identity.values(), *chunk.weight_columns.values()))
+    needed = filter(
+        None, (file.weight, SKIM_FACTOR, MIXED_SET, MIXED_SETS, *file.identity.values(), *chunk.weight_columns.values())
+    )
     found = filter(None, map(ColumnNames(names).find, needed))
     columns = {name: _column(events, name) for name, _ in found}
     events = ak.with_parameter(events, "metadata", metadata)

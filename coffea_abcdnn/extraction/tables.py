@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.core.columns import (
     ERA,
     IDENTITY,
@@ -65,13 +66,13 @@ def collect(job: Job, datasets: Sequence[Dataset], selector: ChunkSelector) -> l
         collectors[chunk.dataset].add(chunk, selected)
     collected = [collectors.pop(dataset.key).finish() for dataset in datasets]
     for each in collected if job.config.eras else ():
-        each.table[ERA] = np.full(length(each.table), era_index(job, each.dataset), np.int8)
+        each.table[ERA] = np.full(length(each.table), era_index(job.config, each.dataset), np.int8)
     return collected
 
 
-def era_index(job: Job, dataset: Dataset) -> int:
+def era_index(config: AnalysisSettings, dataset: Dataset) -> int:
     """The value of the column `ERA` for a dataset."""
-    return -1 if dataset.era is None else list(job.config.eras).index(dataset.era)
+    return -1 if dataset.era is None else list(config.eras).index(dataset.era)
 
 
 def cutflow_entry(dataset: Dataset, counts: Mapping[str, int | None], scale: float) -> dict[str, Any]:

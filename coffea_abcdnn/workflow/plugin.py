@@ -26,7 +26,7 @@ class Collected:
     """What a `Collector` has kept of some chunks. coffea adds these up.
 
     Attributes:
-        chunks: Each chunk's description, and what was kept of it. Blind events are not among that.
+        chunks: Each chunk's description, and what was kept of it. On a grid, no blind event is among that.
         hists: For each feature whose bins the config gives, a `hist.Hist` with the axes `process`, `region` and the
             feature. Simulation is not yet scaled to the luminosity.
     """

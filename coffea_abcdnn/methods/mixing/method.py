@@ -1,14 +1,16 @@
 """`method: mixing` in a run. Importing this loads neither numba nor coffea."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.core.columns import SIGNAL_REGION
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.methods.mixing.settings import MixingSettings
-from coffea_abcdnn.methods.protocol import Method, Outcome
+from coffea_abcdnn.methods.protocol import ChunkReader, Method, Outcome
 
 if TYPE_CHECKING:
+    from coffea_abcdnn.extraction.datasets import Dataset
     from coffea_abcdnn.extraction.job import Job
 
 __all__ = ["Mixing"]
@@ -47,6 +49,11 @@ class Mixing(MixingSettings, Method):
                 raise InputError(f"`method: mixing` would ignore `{key}`. {advice}")
         if settings.processor is None:
             raise InputError("`method: mixing` needs a processor with a method `jets(self, events, role)`.")
+
+    def chunk_reader(self, settings: AnalysisSettings, datasets: Sequence["Dataset"]) -> ChunkReader:
+        from coffea_abcdnn.methods.mixing.reader import SplittingReader
+
+        return SplittingReader(settings, self, datasets)
 
     def run(self, job: "Job") -> Outcome:
         from coffea_abcdnn.methods.mixing.run import run

@@ -38,7 +38,7 @@ from coffea_abcdnn.methods.mixing.windows import WINDOW
 from coffea_abcdnn.methods.mixing.writing import write_application_set
 from coffea_abcdnn.methods.protocol import Outcome
 
-__all__ = ["run"]
+__all__ = ["matching_of", "run"]
 
 _PROBED_EVENTS = 2000
 
@@ -47,7 +47,7 @@ def run(job: Job, method: MixingSettings) -> Outcome:
     """Run the `method` on the samples of a `job`."""
     config = job.config
     _check_parts(job.datasets)
-    recipe, matching = _recipe(job, method), _matching(job.processor, method)
+    recipe, matching = _recipe(job, method), matching_of(job.processor, method)
     names = tuple(name for name in dict.fromkeys([*config.features, *method.columns]) if name != SCORE or not recipe)
     weight_columns = {
         key: name for at, each in config.systematics.items() for key, name in each.weight_columns(at).items()
@@ -206,7 +206,7 @@ def _recipe(job: Job, method: MixingSettings) -> ClassifierRecipe | None:
     return recipe and replace(recipe, model=own)
 
 
-def _matching(processor: UserProcessor, method: MixingSettings) -> Matching:
+def matching_of(processor: UserProcessor, method: MixingSettings) -> Matching:
     def variable(name: str) -> str | Callable[..., Any]:
         return _Method(processor, name) if name not in VARIABLES and hasattr(processor.instance, name) else name
 

@@ -8,6 +8,7 @@ from typing import Any
 import awkward as ak
 import numpy as np
 
+from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.core.columns import (
     ERA,
     IDENTITY,
@@ -16,6 +17,7 @@ from coffea_abcdnn.core.columns import (
     Array,
     Columns,
     concatenate,
+    is_weight,
     scramble,
     take,
     varied_weight,
@@ -35,7 +37,7 @@ from coffea_abcdnn.hemispheres import Hemispheres
 from coffea_abcdnn.hemispheres.matching import Matching
 from coffea_abcdnn.hemispheres.sharded import Shard, Sharded
 
-__all__ = ["DatasetKey", "SplitChunk", "split_datasets"]
+__all__ = ["DatasetKey", "SplitChunk", "Splitter", "returned_jets", "split_datasets"]
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class SplitChunk:
 
 
 @dataclass(frozen=True)
-class _Splitter:
+class Splitter:
     """Calls the processor's `jets`. Split events carry each varied weight as a factor on the nominal one."""
 
     processor: UserProcessor
@@ -73,12 +75,25 @@ class _Splitter:
     eras: Mapping[DatasetKey, int]
     entry_numbers: bool
 
+    @classmethod
+    def of(
+        cls,
+        config: AnalysisSettings,
+        processor: UserProcessor,
+        matching: Matching,
+        folder: str | None,
+        datasets: Sequence[Dataset],
+    ) -> "Splitter":
+        """The one for these `datasets`. It saves hemispheres in `folder`, or else returns them."""
+        eras = {each.key: era_index(config, each) for each in datasets} if config.eras else {}
+        return cls(processor, matching, folder, eras, config.entry_numbers)
+
     def __call__(self, events: ak.Array, chunk: Chunk) -> SplitChunk:
-        with user_errors(f"The processor failed on {chunk.file.url}"):
-            returned = self.processor.instance.jets(events, chunk.metadata["role"])
-        if not isinstance(returned, Mapping) or not {"Jet", "tagged"} <= set(returned):
-            raise InputError(f"The processor needs a method {_FORM}.")
-        fields = {name: each for name, each in returned.items() if name != WEIGHT and not hasattr(each, "variations")}
+        return self.split(events, chunk, returned_jets(self.processor, events, chunk.metadata["role"], chunk.file.url))
+
+    def split(self, events: ak.Array, chunk: Chunk, returned: Mapping[str, Any]) -> SplitChunk:
+        """From what the processor's `jets` has `returned` for a chunk's events."""
+        fields = {key: each for key, each in returned.items() if not is_weight(key) and not hasattr(each, "variations")}
         for name, values in fields.items():
             if not hasattr(values, "ndim") or len(values) != len(events):
                 raise InputError(f"The processor's {name!r} needs one row for each event. Select with {SELECTED!r}.")
@@ -107,6 +122,17 @@ class _Splitter:
         shard = Shard.keep(split, self.folder and f"{self.folder}/{digest(chunk)}")
         checked = None if chunk.metadata["isMC"] else {**ids, _CONTENT: split.keys.owners[:, 1].copy()}
         return SplitChunk(shard, len(events) - len(rows), sums, checked)
+
+
+def returned_jets(processor: UserProcessor, events: Any, role: str, source: str) -> Mapping[str, Any]:
+    """What the processor's `jets` returns for the events of a `source`."""
+    if not hasattr(processor.instance, "jets"):
+        raise InputError(f"`method: mixing` needs a processor with a method {_FORM}.")
+    with user_errors(f"The processor failed on {source}"):
+        returned = processor.instance.jets(events, role)
+    if not isinstance(returned, Mapping) or not {"Jet", "tagged"} <= set(returned):
+        raise InputError(f"The processor needs a method {_FORM}.")
+    return returned
 
 
 def _weights(
@@ -156,17 +182,14 @@ def split_datasets(job: Job, matching: Matching) -> tuple[dict[DatasetKey, Shard
 
 
 def _read(job: Job, datasets: Sequence[Dataset], matching: Matching) -> dict[DatasetKey, list[tuple[str, SplitChunk]]]:
-    if not hasattr(job.processor.instance, "jets"):
-        raise InputError(f"`method: mixing` needs a processor with a method {_FORM}.")
     folder, config = job.shared_folder((matching.name, matching.names)), job.config
-    eras = {each.key: era_index(job, each) for each in datasets} if config.eras else {}
-    splitter = _Splitter(job.processor, matching, folder, eras, config.entry_numbers)
-    settings = (matching.name, matching.names, folder, list(eras.values()), config.entry_numbers)
+    splitter = Splitter.of(config, job.processor, matching, folder, datasets)
+    settings = (matching.name, matching.names, folder, list(splitter.eras.values()), config.entry_numbers)
     found: dict[DatasetKey, list[tuple[str, SplitChunk]]] = {each.key: [] for each in datasets}
     kept = 0
     for chunk, split in job.map_chunks(splitter, datasets, "Splitting", settings):
         found[chunk.dataset].append((chunk.file.url, split))
-        if folder is None and (kept := kept + split.shard.size) > MAX_WITHOUT_STORAGE:
+        if folder is None and job.collected is None and (kept := kept + split.shard.size) > MAX_WITHOUT_STORAGE:
             raise InputError(
                 f"Mixing more than {MAX_WITHOUT_STORAGE:,} events on this cluster needs `execution.storage`: "
                 "a folder or URL that all workers can reach."
