@@ -40,6 +40,7 @@ def expected(tmp_path_factory):
 def selected(files, processor, names, **sample):
     """Every event of the files through a processor, with no regions."""
     config = config_for({"files": files, **sample}, processor=processor, execution={"chunksize": 150})
+    config |= {} if processor else {"features": names, "regions": {"Jet_size": [0, 1]}}
     job = Job(Config.load(config), Pool())
     return in_order(each.table for each in collect(job, job.datasets, ChunkSelector(job.processor, tuple(names))))
 
@@ -123,6 +124,15 @@ def test_delphes_weights(shared):
     found = selected(path, lambda events: {"n": ak.num(events.Jet)}, ["n"], weight="Event.Weight")
     with uproot.open({path: "Delphes"}) as tree:
         assert found["weight"].tolist() == ak.flatten(tree["Event.Weight"].array()).tolist()
+
+
+def test_members_of_split_branches_by_name(shared):
+    path = shared / "data/delphes_tt.root"
+    with uproot.open({path: "Delphes"}) as tree:
+        assert (
+            selected(path, None, ["MissingET.MET"])["MissingET.MET"].tolist()
+            == tree["MissingET.MET"].array()[:, 0].tolist()
+        )
 
 
 def test_giving_events_numbers_reads_no_other_column(tmp_path):

@@ -145,6 +145,9 @@ def test_years_and_extensions_do_not_each_get_everything(tmp_path, size):
         size(years)
     with pytest.raises(InputError, match="Make them one dataset"):
         size({"fileset": fileset(("TT_2017", "2017"), ("TT_ext1_2017", "2017"))})
+    with pytest.raises(InputError, match="give each its `year`"):
+        size({"fileset": fileset(("TT_UL16APV", None), ("TT_2018", None))})
+    assert size({"fileset": fileset(("tW_top", None), ("tW_antitop", None))}) == pytest.approx(200)
     data = {
         f"d{year}": {"files": write(tmp_path / f"d{year}.root", toy_table(seed=year)), "role": "data", "era": year}
         for year in (2017, 2018)

@@ -31,3 +31,14 @@ def test_a_result_gives_its_templates(method):
     assert result.summary()["yield"]["value"] == pytest.approx(expected["yield"])
     nominal = result.hist(result.observable)["nominal", :]
     np.testing.assert_allclose(nominal.values(), expected["values"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["abcd", "abcdnn", "mixing"])
+def test_a_result_keeps_its_verdict_and_the_methods_own_uncertainties(method):
+    """Format 1 stored neither the non-closure nor extended ABCD's bin errors, which follow today's rules."""
+    result, expected = Result.load(STORED / method), EXPECTED[method]
+    prediction = result.estimate.predictions["signal"]
+    assert (result.passed, prediction.total.error) == (expected["passed"], pytest.approx(expected["yield_error"]))
+    if method != "abcd":
+        errors = prediction.template(result.binnings[result.observable]).errors()
+        np.testing.assert_allclose(errors, expected["errors"], rtol=1e-5, atol=1e-9)

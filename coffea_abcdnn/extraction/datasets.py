@@ -20,6 +20,10 @@ from coffea_abcdnn.extraction.pool import Pool
 
 __all__ = ["Dataset", "FilesetMetadata", "file_ranks", "find_datasets", "list_datasets", "requests", "shifted_datasets"]
 
+_SAME_PROCESS = re.compile(
+    r"([-_]?(ext\d*|(?<!\d)20[123]\d(?!\d)|UL\d\d|(pre|post)?(VFP|APV|EE|BPix)))+(?![a-z])", re.IGNORECASE
+)
+"""The parts of a dataset's name in which further samples of one process differ."""
 _FIRST_RANKS = {"simulation": 1_000_000, "background": 2_000_000, "signal": 3_000_000}
 
 
@@ -248,7 +252,7 @@ def _check_cross_sections(datasets: Sequence[Dataset], config: AnalysisSettings)
             raise InputError(
                 f"{dataset.name!r} has an xsec of {dataset.xsec:g} pb: it must be positive, with a `luminosity` (1/pb)."
             )
-        original = "" if dataset.settings.xsec else re.sub(r"[-_]?ext\d*(?![a-z])", "", dataset.name, flags=re.I)
+        original = "" if dataset.settings.xsec else _SAME_PROCESS.sub("", dataset.name)
         other = seen.setdefault((dataset.sample, dataset.process, dataset.era, dataset.xsec, original), dataset)
         if other is not dataset and dataset.settings.xsec:
             raise InputError(
@@ -256,7 +260,8 @@ def _check_cross_sections(datasets: Sequence[Dataset], config: AnalysisSettings)
             )
         if other is not dataset and not dataset.settings.has_scale:
             raise InputError(
-                f"{other.name!r} and {dataset.name!r} would each get the whole xsec. Make them one dataset."
+                f"{other.name!r} and {dataset.name!r} would each get the whole xsec. "
+                "Make them one dataset, or give each its `year` and use `eras`."
             )
 
 

@@ -142,7 +142,9 @@ class _Fields(Mapping[str, Any]):
             if member in values.fields:
                 values = values[member]
             elif values is self._records or not hasattr(type(values), member):
-                return self._others[name]
+                found = self._others[name]
+                # Delphes keeps each event's one MissingET in a list.
+                return found[:, 0] if found.ndim == 2 and ak.all(ak.num(found) == 1) else found
             else:
                 values = getattr(values, member)
         return values
