@@ -35,14 +35,14 @@ class Record:
 @cache
 def records() -> dict[str, Record]:
     """Every known record, by its tag."""
-    tables = (tomllib.loads(path.read_text("utf-8")) for path in sorted(Path(__file__).parent.glob("*.toml")))
+    # As one document, in which TOML refuses a tag that stands twice.
+    table = tomllib.loads("\n".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.toml"))))
     return {
         tag: Record(
             tag,
             f"coffea_abcdnn.{entry['class']}",
             {field: entry.get("attributes", {}).get(field, field) for field in entry["fields"]},
         )
-        for table in tables
         for tag, entry in table.items()
     }
 
