@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from test_hemispheres import random_jets
 
+from coffea_abcdnn import Binning, Hemispheres, estimate_mixing
 from coffea_abcdnn.hemispheres.kinematics import KINEMATICS, kinematics
 from coffea_abcdnn.methods.mixing.reweighting import NormalScores, Reweighting, Scored, moments
 from coffea_abcdnn.methods.mixing.spurious import fit_basis
@@ -123,3 +124,25 @@ def test_trees_and_linear_models_are_exported_and_others_are_not():
         scores = exported(model.fit(x, y), ("a", "b", "c"), x).score(dict(zip("abc", fresh.T, strict=True)))
         assert scores == pytest.approx(model.predict_proba(fresh)[:, 1], abs=1e-6)
     assert exported(GaussianNB().fit(x, y), ("a", "b", "c"), x) is None
+
+
+def test_pseudo_tags_recover_the_chance_of_a_mistag_and_the_four_tag_events():
+    def sample(seed, chance):
+        """Three true tags, and mistags among the other jets."""
+        jets = random_jets(30_000, seed, counts=(3, 4, 4, 5, 6, 8))
+        lots = ak.unflatten(np.random.default_rng(seed + 9).random(len(ak.flatten(jets))), ak.num(jets))
+        jets = ak.with_field(jets, (ak.local_index(jets) < 3) | (lots < chance), "tagged")
+        jets = jets[ak.sum(jets.tagged, axis=1) >= 3 + (chance > 0)]
+        return Hemispheres.from_jets(jets, jets.tagged)
+
+    def process(events):
+        tagged = events.Jet[events.Jet.tagged]
+        return {"ht": ak.sum(tagged.pt, axis=1), "tags": ak.num(tagged), "eta": tagged.eta[:, 0]}
+
+    settings = {"signal_region": {"eta": (0, 1)}, "donors": "none", "reweight": False}
+    binnings = {"ht": Binning("ht", [0, 250, 300, 400, 999]), "tags": Binning("tags", [3, 4, 5, 6, 7])}
+    outcome = estimate_mixing(sample(0, 0.15), process, binnings, settings, recipients=sample(1, 0), unblind=True)
+    assert outcome.estimate.diagnostics.model["pseudo_tag_chance"] == pytest.approx(0.15, rel=0.07)
+    for binning in binnings.values():
+        predicted, observed = outcome.estimate.predictions["signal"].template(binning), binning.fill(outcome.observed)
+        assert (abs(predicted.values - observed.values) <= 3 * np.hypot(observed.errors(), predicted.errors())).all()

@@ -16,6 +16,7 @@ __all__ = ["LEVEL", "Check", "Validation", "p_text", "validate"]
 
 LEVEL = 0.05
 """How often, at most, the verdict fails a prediction that is right."""
+_IN_FIT_BINS = ("bins", "tail")
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,13 @@ class Validation:
     level: float = LEVEL
 
     def adjusted(self, check: Check) -> float:
-        """The chance that any of the tests would give so small a p-value (Šidák)."""
-        return -math.expm1(len(self.checks) * math.log1p(-check.p_value)) if check.p_value < 1 else 1.0
+        """The chance that any of the tests would give so small a p-value: 1 − (1 − p)ⁿ (Šidák).
+
+        Tests in a fit's own bins, if there are any, share half of the level, and the others the other half.
+        """
+        alike = sum((each.kind in _IN_FIT_BINS) == (check.kind in _IN_FIT_BINS) for each in self.checks)
+        trials = alike if alike == len(self.checks) else 2 * alike
+        return -math.expm1(trials * math.log1p(-check.p_value)) if check.p_value < 1 else 1.0
 
     def fails(self, check: Check) -> bool:
         return self.adjusted(check) < self.level

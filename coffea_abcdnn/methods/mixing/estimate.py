@@ -21,6 +21,7 @@ from coffea_abcdnn.methods.mixing.choice import choose_scheme
 from coffea_abcdnn.methods.mixing.classifier import ClassifierRecipe
 from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
 from coffea_abcdnn.methods.mixing.overlap import refuse_blind_events
+from coffea_abcdnn.methods.mixing.pseudo_tags import with_pseudo_tags
 from coffea_abcdnn.methods.mixing.samples import MixingSamples, Simulated, tabulated
 from coffea_abcdnn.methods.mixing.scheme import Scheme
 from coffea_abcdnn.methods.mixing.secrecy import Secret
@@ -80,13 +81,15 @@ def predict(samples: MixingSamples, analysis: Analysis, plan: Plan, extras: Extr
         if signal not in samples.signals:
             raise InputError(f"validation.injection: there is no signal {signal!r}. {suggest(signal, samples.signals)}")
     unscored = replace(analysis, windows=analysis.windows.on(columns))
-    scheme, given, area = choose_scheme(samples, plan.settings, unscored, columns, plan.map), samples, None
+    others, (samples, tags) = samples.others(), with_pseudo_tags(samples, unscored, plan.map)
+    scheme, area = choose_scheme(samples, plan.settings, unscored, columns, plan.map), None
+    scheme = replace(scheme, pseudo_tag_chance=tags and tags.chance)
     if extras.recipe:
         samples, trained, area = _train(samples, scheme, unscored, extras.recipe, plan)
         analysis = replace(trained, windows=analysis.windows)
         plan.finish("train")
     if plan.blind:
-        refuse_blind_events(samples.data, given.others(), extras.numbered, analysis, plan.map)
+        refuse_blind_events(samples.data, others, extras.numbered, analysis, plan.map)
 
     key, secret = (_probe(samples.data, analysis), area), Secret.of(samples.data)
     analyses = {name: restrict(analysis) for name, restrict in extras.categories.items()} or {"": analysis}

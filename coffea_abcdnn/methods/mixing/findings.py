@@ -39,6 +39,8 @@ def model_summary(fit: SidebandFit) -> dict[str, Any]:
     summary: dict[str, Any] = {"donors": "data" if scheme.data_donate else "recipients" if scheme.library else "none"}
     if scheme.library is not None:
         summary |= {"farthest_neighbour": near.farthest, "mixes": near.mixes}
+    if scheme.pseudo_tag_chance:
+        summary["pseudo_tag_chance"] = scheme.pseudo_tag_chance
     if weights.inputs.names:
         spread = float(np.std(weights.factors(fit.mixed)))
         summary["reweighting"] = {"inputs": list(weights.inputs.names), "rms": spread}

@@ -76,6 +76,7 @@ class ReweightedShape(Shape):
         covariance: The rest of θ's covariance.
         bias_binning: The bins in which pseudo-data were compared with their prediction, if they were.
         bias: By nuisance parameter, the relative change of each of those bins at +1σ.
+        absorbed: For the sidebands themselves, θ's covariance: so much of their noise is taken up by the weights.
     """
 
     mixed: MixedShape
@@ -84,6 +85,7 @@ class ReweightedShape(Shape):
     covariance: Floats
     bias_binning: Binning | None = None
     bias: Mapping[Nuisance, Floats] = field(default_factory=dict)
+    absorbed: Floats | None = None
 
     def events(self) -> Columns:
         return self.mixed.table
@@ -106,7 +108,12 @@ class ReweightedShape(Shape):
         )
 
     def shared_noise(self, binning: Binning, observed: Columns) -> Floats:
-        return self.mixed.shared_noise(binning, observed)
+        """The fit follows the sidebands' noise, which lowers the variance of their residual by J C Jᵀ, J = ∂bins/∂θ."""
+        shared = self.mixed.shared_noise(binning, observed)
+        if self.absorbed is not None:
+            slopes, totals = self.sensitivity.slopes(binning), self.mixed.table[WEIGHT].sum() * observed[WEIGHT].sum()
+            shared += slopes @ self.absorbed @ slopes.T * totals / 2
+        return shared
 
 
 @dataclass(frozen=True)

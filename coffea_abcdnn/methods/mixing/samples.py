@@ -8,7 +8,7 @@ from typing import Any
 from coffea_abcdnn.core.columns import Columns, concatenate, take
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.variations import Variations
-from coffea_abcdnn.hemispheres.sharded import Shard, Sharded
+from coffea_abcdnn.hemispheres.sharded import Sharded
 from coffea_abcdnn.methods.mixing import classifier
 from coffea_abcdnn.methods.mixing.analysis import Analysis, Mapper, by_hash
 from coffea_abcdnn.methods.mixing.influence import influence
@@ -42,19 +42,18 @@ class Simulated:
         """The table that `tabulate` makes of each dataset, with or without the `shifts`."""
         return {key: tabulate(sample) for key, sample in {**self.nominal, **(self.shifted if shifts else {})}.items()}
 
+    def mapped(self, change: Callable[[Sharded], Sharded]) -> "Simulated":
+        """With a `change` applied to each dataset and each shifted copy."""
+        nominal, shifted = ({key: change(each) for key, each in own.items()} for own in (self.nominal, self.shifted))
+        return replace(self, nominal=nominal, shifted=shifted)
+
     def unseen(self) -> "Simulated":
         """The half that a classifier was not trained on, with the weight of the whole."""
-        halves = {
-            key: Shard.of(classifier.half(each, seen=False)) for key, each in {**self.nominal, **self.shifted}.items()
-        }
-        if not (weight := sum(halves[key].weight for key in self.nominal)) > 0:
+        halves = self.mapped(lambda each: Sharded.of(classifier.half(each, seen=False)))
+        whole, kept = (sum(each.weight for each in own.nominal.values()) for own in (self, halves))
+        if not kept > 0:
             raise InputError("The signal has too few events to train a classifier on half of them.")
-        scale = sum(each.weight for each in self.nominal.values()) / weight
-        nominal, shifted = (
-            {key: Sharded((replace(halves[key], scale=scale),)) for key in keys}
-            for keys in (self.nominal, self.shifted)
-        )
-        return replace(self, nominal=nominal, shifted=shifted)
+        return halves.mapped(lambda each: Sharded((replace(each.shards[0], scale=whole / kept),)))
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ class Scheme:
         boost: Whether donors move along the beam to their recipient's rapidity.
         data_receive: Whether the recipients are the data.
         data_donate: Whether the library is the data.
+        pseudo_tag_chance: The chance with which the recipients' untagged jets were made tags, if they were.
     """
 
     recipients: Sharded
@@ -95,6 +96,7 @@ class Scheme:
     boost: bool = False
     data_receive: bool = False
     data_donate: bool = False
+    pseudo_tag_chance: float | None = None
 
     @property
     def mixes(self) -> int:

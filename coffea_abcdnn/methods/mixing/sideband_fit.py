@@ -112,7 +112,7 @@ class SidebandFit:
 
     @cached_property
     def yields(self) -> list[float]:
-        """Each window's."""
+        """Each window's predicted number of events."""
         return [float(shape.table[WEIGHT].sum() * self.normalisation) for shape in self.inside]
 
     def predictions(self, *, in_fit: bool, alpha: float = 1.0) -> dict[str, Prediction]:
@@ -144,8 +144,10 @@ class SidebandFit:
     def sideband_closure(self, label: str) -> Closure:
         """All of the sidebands. They set the normalisation, so only shapes are tested."""
         shape, control = self.held_out, self.application.control
-        prediction = Prediction(Yield(float(control[WEIGHT].sum())), replace(shape, table=public(shape.table)))
-        return Closure(label, prediction, _anonymous(control))
+        covariance, sensitivity = self.weights.covariance, Sensitivity.of(shape, self.weights)
+        mixed = replace(shape, table=public(shape.table))
+        fitted = ReweightedShape(mixed, sensitivity, {}, np.zeros_like(covariance), absorbed=covariance)
+        return Closure(label, Prediction(Yield(float(control[WEIGHT].sum())), fitted), _anonymous(control))
 
     def band_closures(self, label: str) -> list[Closure]:
         """The quarter of the sidebands that is nearest to the windows, predicted from the rest, if there is one."""
