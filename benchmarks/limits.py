@@ -1,10 +1,11 @@
 """CPU time of our likelihood against pyhf and cabinetry, with their answers side by side.
 
-    python benchmarks/limits.py [--signals 20] [--compared 1] [--ranked 3] [--channels 4] [--systematics 35]
+    python benchmarks/limits.py [--signals 20] [--channels 4] [--systematics 35] [--ranked 3] [--upper-limit]
 
-The search has 15 bins in each channel, and its data hold a small excess. We fit every signal,
-from the files. pyhf's `upper_limit` takes `compared` of them and cabinetry's `ranking` takes `ranked` parameters,
-and their times are scaled up to the whole. Both use their default backend, numpy.
+The toy search has 15 bins in each channel, and its data hold a small excess. We fit every signal, from the files.
+pyhf takes one signal, and cabinetry `ranked` parameters, and their times are scaled up to the whole. Both use their
+default backend, numpy. pyhf makes a single `hypotest`, which is the least that a limit can cost it. With
+`--upper-limit` it finds the limits, which takes it dozens.
 """
 
 import argparse
@@ -35,23 +36,24 @@ def row(task, ours, theirs, agreement):
     print(f"{task:34} {ours:8.2f} s {theirs:9.1f} s {theirs / ours:8.0f}×  {agreement}", flush=True)
 
 
-def compare_limits(workspaces, compared):
+def compare_limits(workspaces, search_limit):
     with tempfile.TemporaryDirectory() as folder:
         for name, specification in workspaces.items():
             (path := Path(folder, "signals", name)).mkdir(parents=True)
             (path / "workspace.json").write_text(json.dumps(specification))
         ours, seconds = timed(lambda: limits(folder))
         _, whole = timed(lambda: write_limits(folder))
-    times, ratios = [], []
-    for name in np.array_split(list(workspaces), compared):
-        name = name[len(name) // 2]
-        model, data = cabinetry.model_utils.model_and_data(workspaces[name])
-        (observed, expected), spent = timed(lambda: pyhf.infer.intervals.upper_limits.upper_limit(data, model))  # noqa: B023
-        times.append(spent)
-        ratios.append(np.divide([ours[name].limit, *ours[name].expected_limits], [observed, *expected]))
-    agreement = f"six limits within {np.abs(np.subtract(ratios, 1)).max():.2%}"
-    row(f"{len(workspaces)} signals' limits (pyhf)", seconds, np.mean(times) * len(workspaces), agreement)
-    row("all of `abcdnn limit` (the same)", whole, np.mean(times) * len(workspaces), "with a review and its figures")
+    name = list(workspaces)[len(workspaces) // 2]
+    (model, data), found = cabinetry.model_utils.model_and_data(workspaces[name]), ours[name]
+    if search_limit:
+        (observed, expected), spent = timed(lambda: pyhf.infer.intervals.upper_limits.upper_limit(data, model))
+        worst = np.abs(np.divide([found.limit, *found.expected_limits], [observed, *expected]) - 1).max()
+        task, agreement = "upper_limit", f"six limits within {worst:.2%}"
+    else:
+        cls, spent = timed(lambda: pyhf.infer.hypotest(found.limit, data, model))
+        task, agreement = "hypotest", f"CLs = {cls:.4f} at our limit"
+    row(f"{len(workspaces)} signals' limits ({task})", seconds, spent * len(workspaces), agreement)
+    row("all of `abcdnn limit` (the same)", whole, spent * len(workspaces), "with a review and its figures")
 
 
 def compare_statistics(specification, ranked):
@@ -99,7 +101,7 @@ def compare_statistics(specification, ranked):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--signals", type=int, default=20)
-    parser.add_argument("--compared", type=int, default=1)
+    parser.add_argument("--upper-limit", action="store_true")
     parser.add_argument("--ranked", type=int, default=3)
     parser.add_argument("--channels", type=int, default=4)
     parser.add_argument("--systematics", type=int, default=35)
@@ -111,7 +113,7 @@ def main():
     print(f"{'':34} {'ours':>10} {'theirs':>11} {'ratio':>9}")
     with threadpool_limits(1):
         compare_statistics(search(900, **size), arguments.ranked)
-        compare_limits(workspaces, arguments.compared)
+        compare_limits(workspaces, arguments.upper_limit)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from coffea_abcdnn.core.template import Unrolled
 from coffea_abcdnn.fit import Measurement
 from coffea_abcdnn.fit.about import About, Axis
 from coffea_abcdnn.plots.labels import region_text
+from coffea_abcdnn.plots.style import log_axis, panels
 from coffea_abcdnn.validation.assessment import Label
 
 GRID = Regions.grid({"nj": [7, 8, 9], "eta": [1, 2]})
@@ -163,6 +164,13 @@ def test_any_text_is_drawn_as_typed(blind, text):
     )
     shown = [each.replace(r"\$", "$") for each in texts(plots.fit_observable(result))]
     assert shown.count(text) >= 2  # the axis and the legend
+
+
+@pytest.mark.parametrize(("bottom", "top"), [(0.51, 1.9), (0.11, 9.9), (2.1, 22), (1.1e-7, 1.2e-5), (0.3, 1e9)])
+def test_a_log_axis_has_at_least_two_labels(bottom, top):
+    _, (axes,) = panels()
+    log_axis(axes, bottom, top)
+    assert 2 <= sum(bottom <= tick <= top for tick in axes.get_yticks()) <= 8
 
 
 def scan(*names, **parameters):

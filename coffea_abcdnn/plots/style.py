@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from io import BytesIO
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 import matplotlib as mpl
 import mplhep
@@ -221,25 +221,28 @@ def row_panels(rows: int, columns: Sequence[tuple[float, float]]) -> tuple[Figur
     return figure, lists
 
 
-def log_axis(axes: Axes, bottom: float, top: float) -> None:
-    """Make the y axis logarithmic, with plain labels: typesetting them would be much of the drawing time.
+def log_axis(axes: Axes, bottom: float, top: float, which: Literal["x", "y"] = "y") -> None:
+    """Make an axis logarithmic, with at least two labels. They are plain, since typesetting is slow.
 
     Args:
         axes: The panel.
         bottom: The lowest value to show.
         top: The highest.
+        which: The axis.
     """
+    steps = (1, 1.5, 2, 3, 5, 7) if top < 10 * bottom else (1, 2, 5) if top < 100 * bottom else (1,)
 
     def text(value: float, _: float | None) -> str:
         power = round(math.log10(value))
-        return f"{value:g}" if -3 < power < 4 or top < 30 * bottom else f"10{str(power).translate(_RAISED)}"
+        return f"{value:g}" if -3 < power < 4 or len(steps) > 1 else f"10{str(power).translate(_RAISED)}"
 
-    minor = bool(axes.yaxis.get_minorticklocs().size)
-    axes.set(yscale="log", ylim=(bottom, top))
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top < 30 * bottom else (1,), numticks=8))
-    axes.yaxis.set_major_formatter(text)
-    axes.yaxis.set_minor_locator(LogLocator(subs=range(2, 10), numticks=99) if minor else NullLocator())
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    minor = bool(axis.get_minorticklocs().size)
+    axes.set(**{f"{which}scale": "log", f"{which}lim": (bottom, top)})
+    axis.set_major_locator(LogLocator(subs=steps, numticks=8))
+    axis.set_major_formatter(text)
+    axis.set_minor_locator(LogLocator(subs=range(2, 10), numticks=99) if minor else NullLocator())
+    axis.set_minor_formatter(NullFormatter())
 
 
 @styled
