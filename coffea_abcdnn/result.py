@@ -1,7 +1,7 @@
 """The result of a run: its prediction, its validation and its files."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.core.columns import IDENTITY, SIGNAL_REGION, Array, Columns, length, scaled, take, weights
+from coffea_abcdnn.core.columns import SIGNAL_REGION, Array, Columns, scaled, take
 from coffea_abcdnn.core.derived import Derived
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.prediction import Axis, Estimate
@@ -22,6 +22,7 @@ from coffea_abcdnn.fit.channels import channels_of
 from coffea_abcdnn.fit.export import FIT_FILES
 from coffea_abcdnn.fit.inputs import FitInputs
 from coffea_abcdnn.fit.model import Channel
+from coffea_abcdnn.report.events import write_events
 from coffea_abcdnn.report.histograms import histograms
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.storage.publishing import publish
@@ -293,7 +294,7 @@ class Result(Assessment):
         storage.save(
             folder / SAVED, replace(self, stored_findings=self.findings, stored_channels=self._channels), "result"
         )
-        storage.write_root(folder / "events.root", self._write_events(folder / "events"))
+        write_events(self, folder)
         storage.write_json(folder / "summary.json", self.summary(), "summary")
         with storage.atomic(folder / "hists.coffea") as path:
             coffea.util.save(histograms(self), path)
@@ -312,22 +313,6 @@ class Result(Assessment):
             for region, binning in binnings.items()
             for channel in channels_of(self, region, binning, self._template(region, binning))
         )
-
-    def _write_events(self, folder: Path) -> Iterator[Columns]:
-        """Write each region's Parquet file, and hand its events on."""
-        for number, region in enumerate(self.predictions):
-            events = self.events(region)
-            events |= {name: each.values(events) for name, each in self.binnings.items() if name not in self.features}
-            if self.eras is not None:
-                by_era = (self.eras.shares(events).T * weights(events)).astype(np.float32)
-                events |= {f"weight_{era}": each for era, each in zip(self.eras.luminosities, by_era, strict=True)}
-            if len(self.predictions) > 1:
-                events["signal_region"] = np.full(length(events), number, np.int32)
-            if IDENTITY[-1] not in events:
-                events[IDENTITY[-1]] = np.arange(length(events), dtype=np.uint64)
-            events |= {name: np.zeros(length(events), np.uint32) for name in IDENTITY if name not in events}
-            storage.write_parquet(folder / f"{storage.file_name(region)}.parquet", events)
-            yield events
 
     def _era_number(self, era: str) -> int:
         names: Sequence[str] = list(self.eras.luminosities) if self.eras else ()
