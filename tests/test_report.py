@@ -9,9 +9,9 @@ import pytest
 from scipy import integrate, stats
 from test_plots import build
 
-from coffea_abcdnn.core.nuisance import Nuisance, Rate
+from coffea_abcdnn.core.nuisance import OWN_DATA, Nuisance, Rate
 from coffea_abcdnn.core.template import Template
-from coffea_abcdnn.report.agreement import count_p_value, spectrum_p_value
+from coffea_abcdnn.report.agreement import agreement, count_p_value, spectrum_p_value
 from coffea_abcdnn.report.page import write_report
 from coffea_abcdnn.report.tables import yield_table
 
@@ -51,6 +51,19 @@ def test_an_unblinded_result_gives_the_total_background_and_the_data_s_p_values(
     rows = [row[0] for row in yield_table(quiet).rows]
     assert rows[2] == "Total background"
     assert rows[-3:] == ["Data", "p-value of the yield", "p-value of the spectrum"]
+
+
+def test_noise_that_is_shared_with_the_data_widens_the_error_but_no_test():
+    result = build(unblind=True)
+    total, templates = result.findings.totals["signal"], result.templates["signal"]
+    rates = {**total.rates, OWN_DATA: Rate.symmetric(0.5)}
+    widened = {"signal": {name: replace(each, rates=rates) for name, each in templates.items()}}
+    findings = replace(result.findings, totals={"signal": replace(total, rates=rates)}, templates=widened)
+    before, after = agreement(result, "signal"), agreement(replace(result, stored_findings=findings), "signal")
+    assert after.error == pytest.approx(np.hypot(before.error, 0.5 * total.value))
+    assert (after.yield_p_value, after.spectrum_p_value) == pytest.approx(
+        (before.yield_p_value, before.spectrum_p_value)
+    )
 
 
 @dataclass

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import betainc, chdtrc, pdtr
 
 from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.nuisance import OWN_DATA
 from coffea_abcdnn.core.sums import added
 from coffea_abcdnn.core.template import Template
 from coffea_abcdnn.validation import Assessment
@@ -55,8 +56,11 @@ def agreement(result: Assessment, region: str) -> Agreement:
     value, error = total.total, float(total.errors()[0])
     if samples.observed is None:
         return Agreement(value, error)
-    counts, spectrum = binning.fill(samples.observed).values, added(result.templates[region][result.observable], *fixed)
-    return Agreement(value, error, count_p_value(counts.sum(), value, error), spectrum_p_value(counts, spectrum))
+    # Noise that the prediction takes over from these very data moves both together, so it widens no test.
+    tested = float(total.without(OWN_DATA.source).errors()[0])
+    spectrum = added(result.templates[region][result.observable].without(OWN_DATA.source), *fixed)
+    counts = binning.fill(samples.observed).values
+    return Agreement(value, error, count_p_value(counts.sum(), value, tested), spectrum_p_value(counts, spectrum))
 
 
 def count_p_value(count: float, mean: float, error: float) -> float:
