@@ -124,3 +124,22 @@ def test_applying_needs_simulation_and_spares_the_runs_folder(trained, tmp_path)
         apply_model(config, model, output)
     with pytest.raises(InputError, match="nothing to apply"):
         apply_model(config | {"samples": {"data": config["samples"]["data"]}, "method": "abcd"}, model, tmp_path)
+
+
+def test_weights_beside_the_data_give_the_prediction_of_any_column(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "write_report", lambda result, folder: None)
+    data = toy_table(8000)
+    method = {"name": "abcdnn", "transform": "reweight"}
+    config = config_for(write(tmp_path / "data.root", data, "skim"), features=["x"], method=method, friends="beside")
+    result = run(config, tmp_path / "out")
+    [friend] = result.summary()["friends"]["data"].values()
+    columns, template = read(friend.removeprefix("file://")), result.templates["signal"]["x"]
+    assert not columns["abcdnn_weight"][(data["nj"] >= 9) & (data["nb"] >= 3)].any()
+
+    def histogram(name):
+        return np.bincount(np.searchsorted(template.edges[1:-1], data["x"], "right"), columns[name])
+
+    assert histogram("abcdnn_weight") == pytest.approx(template.values, rel=1e-3)
+    replicas = np.array([histogram(f"abcdnn_weight_stat_{k}") - template.values for k in range(32)])
+    bare = result.estimate.predictions["signal"].shape.template(result.binnings["x"]).scaled(template.total)
+    assert np.mean(replicas**2, axis=0) == pytest.approx(np.diag(bare.stat_covariance), rel=0.02)

@@ -80,6 +80,11 @@ class Reweighter:
         logits = self.ratio.logits(functions)[self.ratio.control]
         return np.array([softmax(logits + each[:, None])[0] for each in self.log_sources])
 
+    def log_changes(self, parameters: Array, functions: Array, sources: Array) -> Array:
+        """δ ln w_k as (cells k, events), for δΘ (`parameters`), the events' φ (`functions`) and their `sources` q."""
+        logits = parameters @ functions
+        return np.asarray(logits[self.cells] - np.einsum("kcn,cn->kn", sources, logits[self.ratio.control]))
+
     def _log_weights(self, logits: Array, origins: Array) -> Floats:
         control, labels = logits[self.ratio.control], np.searchsorted(self.ratio.control, origins)
         pairs = zip(self.cells, self.log_sources, strict=True)

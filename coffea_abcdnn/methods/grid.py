@@ -110,7 +110,9 @@ class GridMethod(Method):
         if settings.validation.simulation is False:
             self.refuse_roles(settings, ("simulation",), "It serves only for the closure test, and that is turned off.")
         if settings.friends == "beside":
-            raise InputError("`friends` are written only by ABCDnn with `source: simulation`.")
+            raise InputError(
+                "`friends` are written only by ABCDnn, with `source: simulation` or `transform: reweight`."
+            )
 
     def chunk_reader(self, settings: AnalysisSettings, datasets: Sequence["Dataset"]) -> ChunkReader:
         from coffea_abcdnn.extraction.grid_reader import GridReader

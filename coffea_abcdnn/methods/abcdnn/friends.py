@@ -15,7 +15,7 @@ import awkward as ak
 import numpy as np
 
 from coffea_abcdnn import storage
-from coffea_abcdnn.core.columns import IDENTITY, WEIGHT, Columns, take
+from coffea_abcdnn.core.columns import IDENTITY, Columns, take
 from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.extraction.chunks import Chunk, identity, read_chunk
@@ -41,10 +41,11 @@ class Morpher:
     Args:
         model: The trained model.
         processor: As in a config. Without one, the model's inputs are read from the events by name.
+        variations: Add the variations of the weight, as `Model.apply` does.
     """
 
-    def __init__(self, model: "Model", processor: Any = None) -> None:
-        self._model = pickle.dumps(model)
+    def __init__(self, model: "Model", processor: Any = None, *, variations: bool = False) -> None:
+        self._model, self._variations = pickle.dumps(model), variations
         self._processor = processor if isinstance(processor, UserProcessor) else UserProcessor(processor)
 
     def __call__(self, events: ak.Array, region: str | None = None, *, category: str = "") -> Columns:
@@ -86,8 +87,12 @@ class Morpher:
             rows, table = rows[table[category] == 1], take(table, table[category] == 1)
         table |= {name: np.asarray(events[name])[rows] for name in IDENTITY if name in events.fields}
         output = {}
-        for name, values in model.apply(table, region).items():
-            output[name] = np.full(len(events), 0 if name == WEIGHT else np.nan, np.float32)
+        for name, values in model.apply(table, region, variations=self._variations).items():
+            # Only a feature that float32 would blur keeps its double precision.
+            double = name in model.doubles
+            output[name] = np.full(
+                len(events), np.nan if name in model.features else 0, float if double else np.float32
+            )
             output[name][rows] = values
         return {**output, "applied": ~np.isnan(output[model.features[0]])}
 
@@ -97,13 +102,16 @@ def _unpacked(pickled: bytes) -> "Model":
     return pickle.loads(pickled)  # type: ignore[no-any-return]
 
 
-def write_friends(job: Job, model: "Model", category: str = "") -> tuple[dict[str, dict[str, str]], dict[str, Path]]:
-    """Write a friend for each file of the simulation and of its shifted copies.
+def write_friends(
+    job: Job, model: "Model", category: str = "", role: str = "simulation"
+) -> tuple[dict[str, dict[str, str]], dict[str, Path]]:
+    """Write a friend for each file of one role, and of its shifted copies.
 
     Args:
         job: The run.
         model: The model to apply.
         category: The column that an event must pass, if the model is for one category.
+        role: "simulation", or "data", whose weights come with their variations.
 
     Returns:
         Each file's friend, by sample, and the local files among them that belong in the output folder.
@@ -111,7 +119,7 @@ def write_friends(job: Job, model: "Model", category: str = "") -> tuple[dict[st
     outside = job.config.friends == "beside" or job.storage
     version = f"{storage.file_name(job.config.name)}-{digest(storage.dumps(model, 'model'))[:8]}"
     samples, tasks = [], []
-    for dataset in (each for each in (*job.datasets, *job.shifted_datasets) if each.role == "simulation"):
+    for dataset in (each for each in (*job.datasets, *job.shifted_datasets) if each.role == role):
         sample = "_".join(filter(None, [dataset.sample, dataset.variation]))
         folder = "/".join(
             map(storage.file_name, dict.fromkeys([sample, dataset.name if dataset.name != dataset.sample else sample]))
@@ -124,7 +132,7 @@ def write_friends(job: Job, model: "Model", category: str = "") -> tuple[dict[st
             )
     listed: dict[str, dict[str, str]] = {}
     local: dict[str, Path] = {}
-    work = partial(_write_friend, Morpher(model, job.processor), category, bool(outside))
+    work = partial(_write_friend, Morpher(model, job.processor, variations=role == "data"), category, bool(outside))
     for (sample, source), (_, target), result in zip(
         samples, tasks, job.pool.map(work, tasks, "Writing friends"), strict=True
     ):

@@ -49,10 +49,14 @@ class Abcdnn(WithAbcdYield):
             raise InputError("Samples with a `shift` need `source: simulation`; this prediction would ignore them.")
 
     def check_used(self, settings: AnalysisSettings) -> None:
+        of_data = self._weights_data and len(settings.grid.signal) == 1
+        if settings.friends == "beside" and self.source != "simulation" and not of_data:
+            raise InputError(
+                "`friends` are written only with `source: simulation`, or beside the data with `transform: reweight` "
+                "and one signal region."
+            )
         if not self.uses_simulation:
-            super().check_used(settings)
-        elif self.source != "simulation" and settings.friends == "beside":
-            raise InputError("`friends` are written only with `source: simulation`.")
+            super().check_used(settings.model_copy(update={"friends": "output"}))
         check_layout(settings.grid)
 
     def run(self, job: "Job") -> Outcome:
@@ -76,14 +80,20 @@ class Abcdnn(WithAbcdYield):
             return outcome
         from coffea_abcdnn.methods.abcdnn.friends import write_friends
 
-        listed, files = write_friends(job, model, category)
+        listed, files = write_friends(job, model, category, "data" if self._weights_data else "simulation")
         return replace(outcome, record={"friends": listed}, files={**outcome.files, **files})
 
     @property
     def uses_simulation(self) -> bool:
         return (self.source, self.normalisation) != ("data", "abcd")
 
+    @property
+    def _weights_data(self) -> bool:
+        return (self.source, self.transform) == ("data", "reweight")
+
     def _writes_friends(self, job: "Job") -> bool:
+        if self._weights_data:  # Only on request, since the data are large.
+            return job.config.friends == "beside"
         return self.source == "simulation" and job.config.friends != "none"
 
     def _trains_on_workers(self, job: "Job") -> bool:

@@ -1,5 +1,6 @@
 """A trained ABCDnn model, to save, load and apply inside any processor."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,16 +24,15 @@ from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.ensemble import FlowEnsemble
 from coffea_abcdnn.flow.events import Events
-from coffea_abcdnn.flow.reweighter import Reweighter
 from coffea_abcdnn.methods.abcd.randomness import assign, uniforms
 from coffea_abcdnn.methods.abcdnn.chain import FlowChain
 from coffea_abcdnn.methods.abcdnn.predictor import Predictor
+from coffea_abcdnn.methods.abcdnn.reweighting import RegionWeights
 from coffea_abcdnn.storage.files import Location
 
 __all__ = ["Model", "model_of"]
 
 _SCALE_EVENTS, _LEAST_SCALE_EVENTS = 100_000, 2000  # to normalise a cell's weights: over the ensemble, and a member
-_BATCH = 32_768  # rows whose basis functions are held at once
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Model:
         even_share: The share of the rows that are sent evenly to a signal region's cells, whatever their yields.
         scales: (members, cells): the factor that normalises the weights of the events sent to each cell.
         source_scales: A factor on an event's weight, by the cell that it comes from.
-        reweighters: For each signal region, the weights of the events that are not moved, and the region's yield.
+        reweighters: For each signal region, the weights of the events that are not moved.
         reweighted_share: The share of the rows that take those weights.
     """
 
@@ -62,7 +62,7 @@ class Model:
     even_share: float
     scales: Floats
     source_scales: Floats
-    reweighters: Mapping[str, tuple[Reweighter, float]]
+    reweighters: Mapping[str, RegionWeights]
     reweighted_share: float
 
     @classmethod
@@ -96,7 +96,14 @@ class Model:
         """The columns that `apply` needs: features and controls."""
         return tuple(dict.fromkeys([*self.features, *self.regions.edges]))
 
-    def apply(self, columns: Any, region: str | None = None) -> Columns:
+    @property
+    def doubles(self) -> tuple[str, ...]:
+        """The features that float32 would blur. Without flows that is unknown, so it is all of them."""
+        if self.ensemble is None:
+            return self.features
+        return tuple(itertools.compress(self.features, self.ensemble.preprocessor.doubles))
+
+    def apply(self, columns: Any, region: str | None = None, *, variations: bool = False) -> Columns:
         """Morph events, row for row.
 
         Eq. 9 sends control-region events to a signal region; a correction keeps each event in its own region. Each
@@ -106,6 +113,9 @@ class Model:
         Args:
             columns: A mapping or an awkward record array with each of `inputs`, as one number for each event.
             region: The signal region to send events to. It may be left out if there is only one, or for a correction.
+            variations: Add the factors `weight_stat_0`, ... and `weight_extrapolation_0`, ... Each is a replica of
+                `weight`: a histogram's uncertainty from either source is the RMS of their differences from the
+                nominal. Only a model that moves no event and predicts from data has them.
 
         Returns:
             The morphed features, and as `weight` a factor for each event's weight. Moved features are float32, unless
@@ -113,7 +123,7 @@ class Model:
             factor 0, so nothing is unblinded.
 
         Raises:
-            InputError: If a column is missing or jagged, or `region` names no signal region.
+            InputError: If a column is missing or jagged, `region` names no signal region, or there are no `variations`.
         """
         table, region = _numpy_columns(columns, self.inputs), self._region(region)
         cells, raw = self.refined.cells(table), matrix(table, self.features)
@@ -122,18 +132,28 @@ class Model:
         keys = [name for name in IDENTITY if name in table] if "event" in table else self.features
         hashes = row_hashes(table[name][valid] for name in keys)
         morphed, factors = self._morph(raw[valid], cells[valid], hashes, region)
-        result = {}
-        for name, values in zip((*self.features, WEIGHT), (*morphed, factors), strict=True):
-            result[name] = np.full(length(table), 0 if name == WEIGHT else np.nan, values.dtype)
+        found, result = dict(zip(self.features, morphed, strict=True)) | {WEIGHT: factors}, {}
+        if variations:
+            found |= self._varied(raw[valid], cells[valid], region)
+        for name, values in found.items():
+            result[name] = np.full(length(table), np.nan if name in self.features else 0, values.dtype)
             result[name][valid] = values
         return result
+
+    def _varied(self, raw: Floats, origins: Array, region: str | None) -> Columns:
+        """Each variation of the weight factors of valid rows."""
+        if region is None or self.ensemble is not None:
+            raise InputError("This model has no weight variations: they need `transform: reweight` and `source: data`.")
+        own = self.reweighters[region]
+        varied = own.factors(raw, origins, list(own.variations))[1:].astype(np.float32)
+        return {f"{WEIGHT}_{name}": values for name, values in zip(own.variations, varied, strict=True)}
 
     def _morph(self, raw: Floats, origins: Array, hashes: Array, region: str | None) -> tuple[list[Array], Floats]:
         """Each feature and the weight factor of valid rows. With no `region`, each stays in its cell."""
         (noise, pick, choice), share = uniforms(hashes, 3), self.reweighted_share
         morphed, factors, moves = list(raw.T), np.empty(len(raw)), choice >= share
         if region is not None and share:
-            factors[~moves] = self._reweighted(raw[~moves], origins[~moves], region)
+            factors[~moves] = self.reweighters[region].factors(raw[~moves], origins[~moves])[0]
         if self.ensemble is not None:
             members = ((choice[moves] - share) / (1 - share) * len(self.ensemble.members)).astype(int)
             shares = None if region is None else self.shares[region]
@@ -142,14 +162,6 @@ class Model:
             for values, image in zip(morphed, images, strict=True):
                 values[moves] = image
         return morphed, factors
-
-    def _reweighted(self, raw: Floats, origins: Array, region: str) -> Floats:
-        """The weight factors of rows that keep their features."""
-        (reweighter, total), factors = self.reweighters[region], np.empty(len(raw))
-        yields, ratio = total * self.shares[region][reweighter.cells], reweighter.ratio
-        for rows in (slice(start, start + _BATCH) for start in range(0, len(raw), _BATCH)):
-            factors[rows] = yields @ reweighter.weights(ratio.basis(raw[rows]), origins[rows])
-        return np.asarray(factors * ratio.kept[origins], np.float64)
 
     def _moved(
         self, raw: Floats, origins: Array, noise: Floats, pick: Floats, members: Array, shares: Floats | None
@@ -203,7 +215,7 @@ def model_of(predictor: Predictor, share: float) -> Model:
         constants.EVEN_CELL_SHARE,
         _scales(chain, shares, predictor.cell_yields) if chain else np.empty((0, grid.fine.size)),
         chain.cell_factors if chain else np.ones(grid.fine.size),
-        {name: (each.reweighter, predictor.yields[name].total.value) for name, each in reweightings.items()},
+        {name: each.weights(varied=share == 1) for name, each in reweightings.items()},
         share,
     )
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
 from coffea_abcdnn.core.covariance import eigen_variations
-from coffea_abcdnn.core.nuisance import EXTRAPOLATION, Shift
+from coffea_abcdnn.core.nuisance import EXTRAPOLATION, STATISTICS, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.flow import constants
@@ -19,7 +20,9 @@ from coffea_abcdnn.methods.abcd.randomness import drawn_cells
 from coffea_abcdnn.methods.abcd.target import labels
 from coffea_abcdnn.methods.abcdnn.response import EventResponse, ScaledArray, tail_favour
 
-__all__ = ["ReweightedShape", "Reweighting"]
+__all__ = ["RegionWeights", "ReweightedShape", "Reweighting"]
+
+_BATCH = 32_768  # events whose basis functions are held at once
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,48 @@ class ReweightedShape(Shape):
         return Template(binning.edges, values, variances + rest, shapes, {}, covariance(self.statistical), replicas)
 
 
+@dataclass(frozen=True)
+class RegionWeights:
+    """The weights that take any control-region event to one signal region, and their variations.
+
+    Attributes:
+        reweighter: The weights for each of the region's refined cells.
+        yields: Each of those cells' yield.
+        variations: By name: δΘ, and for each cell what is added to δ ln w, to give it its varied share of the yield.
+    """
+
+    reweighter: Reweighter
+    yields: Floats
+    variations: Mapping[str, tuple[Array, Floats]]
+
+    def factors(self, points: Array, origins: Array, names: Sequence[str] = ()) -> Floats:
+        """Factors on the weights of events.
+
+        Args:
+            points: Their raw (events, features).
+            origins: Their control cells.
+            names: Some of `variations`.
+
+        Returns:
+            (1 + names, events): the nominal factors, and each variation's.
+        """
+        own, factors = self.reweighter, np.empty((1 + len(names), len(points)))
+        for rows in (slice(start, start + _BATCH) for start in range(0, len(points), _BATCH)):
+            functions = own.ratio.basis(points[rows])
+            by_cell = self.yields[:, None] * own.weights(functions, origins[rows]) * own.ratio.kept[origins[rows]]
+            factors[:, rows], sources = by_cell.sum(axis=0), own.sources(functions) if names else np.empty(0)
+            for number, (parameters, offsets) in enumerate((self.variations[name] for name in names), 1):
+                changes = own.log_changes(parameters, functions, sources) + offsets[:, None]
+                factors[number, rows] += (by_cell * changes).sum(axis=0)
+        return factors
+
+
 class Reweighting:
     """Predicts one region by reweighting.
 
     Attributes:
         reweighter: The weights for the region's refined cells.
         overlap: From 1, where the pooled control regions reach the region with even weights, to 0.
-        pooled: The factors on the source events' weights if all control cells count alike.
     """
 
     def __init__(self, classifier: CellClassifier, normalisation: Normalisation, seed: Sequence[int]) -> None:
@@ -74,8 +112,7 @@ class Reweighting:
         self._controls = ControlValues(classifier.grid.fine, classifier.table)
         self.reweighter = Reweighter.of(fit, normalisation.cells, constants.MISMODELLING)
         pooled = Reweighter.of(fit, normalisation.cells, 0).weights(fit.functions, fit.events.cells)
-        self.pooled: Floats = normalisation.shares @ pooled
-        self.overlap = overlap(self.pooled)
+        self.overlap = overlap(normalisation.shares @ pooled)
 
         by_cell = self.reweighter.weights(fit.functions, fit.events.cells) * fit.events.weights
         self._table = self._predicted(classifier.table, by_cell) | labels(classifier.table)
@@ -83,16 +120,20 @@ class Reweighting:
 
     def shape(self) -> ReweightedShape:
         """The region's events, with their statistical and extrapolation variations."""
-        fit, own, generator = self._classifier.fit, self._normalisation, self._generator
-        replicas = fit.bootstrap(constants.BOOTSTRAP_REPLICAS, generator)
-        share_changes = generator.normal(size=(len(replicas), len(own.statistical))) @ own.statistical
-        draws = fit.prior_draws(constants.PRIOR_DRAWS, generator)
-        both_ways = np.outer(np.resize([1, -1], len(draws)), own.extrapolation)
         statistical, extrapolation = (
-            ScaledArray.of(np.array(list(map(self._weight_changes, *each))))
-            for each in ((replicas, share_changes), (draws, both_ways))
+            ScaledArray.of(np.array([self._weight_changes(*change) for change in changes]))
+            for changes in self._variations.values()
         )
         return ReweightedShape(self._table, self._rows, statistical, extrapolation)
+
+    def weights(self, *, varied: bool) -> RegionWeights:
+        """The weights for a saved model. If `varied`, it gets the variations stat_0, ... and extrapolation_0, ..."""
+        own, variations = self._normalisation, {}
+        for source, changes in self._variations.items() if varied else ():
+            for number, (parameters, share_changes) in enumerate(changes):
+                means = (self._log_changes(parameters) * self._sample_weights).sum(axis=1)
+                variations[f"{source}_{number}"] = parameters, share_changes / own.shares - means
+        return RegionWeights(self.reweighter, own.shares * own.total.value, variations)
 
     def responses(self) -> Mapping[str, EventResponse]:
         """The response to each perturbation that the normalisation responds to, by its key."""
@@ -108,6 +149,22 @@ class Reweighting:
             changes = own.total.value * self._weight_changes(parameters, (yield_changes - arrived) / own.total.value)
             results[key] = EventResponse(sample, float(yield_changes.sum()), ScaledArray.of(changes), None, arrivals)
         return results
+
+    @cached_property
+    def _variations(self) -> dict[str, list[tuple[Array, Floats]]]:
+        """δΘ and the change of the cells' shares, for each bootstrap replica and for each draw from the prior."""
+        fit, own, generator = self._classifier.fit, self._normalisation, self._generator
+        replicas = fit.bootstrap(constants.BOOTSTRAP_REPLICAS, generator)
+        share_changes = generator.normal(size=(len(replicas), len(own.statistical))) @ own.statistical
+        draws = fit.prior_draws(constants.PRIOR_DRAWS, generator)
+        both_ways = np.outer(np.resize([1, -1], len(draws)), own.extrapolation)
+        return {
+            STATISTICS.source: list(zip(replicas, share_changes, strict=True)),
+            EXTRAPOLATION.source: list(zip(draws, both_ways, strict=True)),
+        }
+
+    def _log_changes(self, parameters: Array) -> Array:
+        return self.reweighter.log_changes(parameters, self._functions, self._sources)
 
     def _predicted(self, source: Columns, by_cell: Floats) -> Columns:
         """The `source` events' features, with the sum of their (cells, events) weights, and controls in the region."""
@@ -130,9 +187,6 @@ class Reweighting:
 
     def _weight_changes(self, parameters: Array, share_changes: Floats) -> Floats:
         """δw = Σₖ wₖ [sₖ (δ ln wₖ − ⟨δ ln wₖ⟩) + δsₖ] of the sample, under δΘ and changes δs of the cells' shares."""
-        logits, own = parameters @ self._functions, self._sample_weights
-        logs = logits[self.reweighter.cells] - np.einsum(
-            "kcn,cn->kn", self._sources, logits[self.reweighter.ratio.control]
-        )
+        logs, own = self._log_changes(parameters), self._sample_weights
         logs = logs - (logs * own).sum(axis=1, keepdims=True)
         return np.asarray(self._normalisation.shares @ (own * logs) + share_changes @ own, np.float64)
