@@ -68,7 +68,7 @@ class Prior:
     def update(self, standardised: Tensor, measured: Tensor, active: Tensor) -> None:
         """One step of MacKay's fixed-point iteration: λ ← (λ Σⱼ (βⱼ/σⱼ)² + κ√λ) / (Σⱼ γⱼ + κ√λ), summed over a group.
 
-        The terms κ√λ come from an exponential hyperprior on √λ, which keeps a group that nothing measures at λ = 1.
+        The terms κ√λ come from the hyperprior exp(−κ√λ − κ/√λ), which keeps a group that nothing measures at λ = 1.
         κ is 1. For an interaction it is larger, and all kinds of parameter are summed together.
 
         Args:
