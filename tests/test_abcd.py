@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coffea_abcdnn.core.columns import concatenate, weights
+from coffea_abcdnn.core.columns import concatenate, take, weights
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Perturbation, Samples
@@ -185,3 +185,49 @@ def test_signal_region_data_change_nothing():
     )
     assert first.total == second.total
     np.testing.assert_array_equal(weights(first.events()), weights(second.events()))
+
+
+def isolated(size=30_000):
+    """A control that spans eight decades, with a tag rate that is linear in its logarithm."""
+    generator = np.random.default_rng(5)
+    isolation = generator.lognormal(2, 2.2, size)
+    tag = (generator.random(size) < 0.35 + 0.02 * np.log(isolation)).astype(int)
+    return {"isolation": isolation, "tag": tag, "x": generator.uniform(0, 3, size)}
+
+
+def test_a_long_tailed_control_gives_the_same_yield_as_its_logarithm():
+    table, edges = isolated(), np.array([1e-9, 3, 20])
+    raw, logarithm = (
+        yields(
+            table | {"isolation": f(table["isolation"])},
+            Regions.grid({"isolation": f(edges), "tag": [0, 1]}),
+            refined=True,
+        ).total
+        for f in (np.asarray, np.log)
+    )
+    assert (raw.value, raw.error) == pytest.approx((logarithm.value, logarithm.error))
+    assert raw.value == pytest.approx(((table["isolation"] >= 20) & table["tag"]).sum(), abs=2 * raw.error)
+    assert raw.error < 0.08 * raw.value
+
+
+@pytest.mark.parametrize("slope", [0, 0.5])
+def test_the_features_show_a_two_by_two_grid_how_its_controls_correlate(slope):
+    generator, regions = np.random.default_rng(6), Regions.grid({"a": [0, 1], "b": [0, 1]})
+    x = generator.normal(size=40_000)
+    table = {"x": x} | {name: (generator.logistic(slope * x - 1) > 0).astype(int) for name in "ab"}
+    total, true = estimate_abcd(Samples(table), regions, X).predictions["signal"].total, (table["a"] & table["b"]).sum()
+    statistical = total.value * total.relative_errors["yield_stat"]
+    assert (abs(total.value - true) > 5 * statistical) == bool(slope)
+    assert total.error == pytest.approx(
+        np.hypot(statistical, true - total.value if slope else 0), rel=0.35 if slope else 0.02
+    )
+
+
+def test_predicted_events_have_controls_inside_the_signal_region():
+    table, regions = isolated(), Regions.grid({"isolation": [0, 3, 20], "tag": [0, 1]})
+    prediction = estimate_abcd(Samples(table), regions, X).predictions["signal"]
+    assert (regions.cells(prediction.events()) == 5).all()
+    binning, truth = Binning("isolation", [0, 20, 60, 300, 1e9]), take(table, regions.cells(table) == 5)
+    template, true = prediction.template(binning), binning.fill(truth).values
+    assert template.values[0] == 0
+    assert template.values / template.total == pytest.approx(true / true.sum(), abs=0.05)

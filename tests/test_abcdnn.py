@@ -11,6 +11,7 @@ from coffea_abcdnn.core.columns import length, take, weights
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.methods.abcdnn import estimate as abcdnn
 from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
@@ -210,6 +211,54 @@ def test_a_narrow_peak_stays_narrow_and_in_place(predict):
     events, truth = predict(make(np.random.default_rng(12), SIZE)).events(), truth_of(make, GRID)
     inside = [np.average(abs(table["x"] - 91) < 3, weights=weights(table)) for table in (events, truth)]
     assert inside[0] == pytest.approx(inside[1], rel=0.15)
+
+
+def test_the_valley_between_two_fixed_peaks_stays_empty(predict):
+    def make(generator, size):
+        table = counts(generator, size)
+        low = generator.random(size) < 0.1 * (table["nj"] - 2)
+        return table | {"x": np.where(low, generator.normal(91, 3, size), generator.normal(170, 15, size))}
+
+    events = predict(make(np.random.default_rng(18), 20_000), features=["x"]).events()
+    shares = [np.average(abs(t["x"] - 110) < 10, weights=weights(t)) for t in (events, truth_of(make, GRID))]
+    assert shares[0] < 2.5 * shares[1] < 0.003
+
+
+def test_a_rare_default_and_a_narrow_feature_far_from_zero_are_kept():
+    data = jets(generator := np.random.default_rng(19), 20_000)
+    data["score"] = np.where(np.arange(20_000) % 333, generator.beta(0.5 * (data["nj"] + data["nb"]), 4), -999)
+    data["time"] = 1.7e9 + generator.normal(5 * (data["nb"] - 2), 30)
+    estimate, model = estimate_abcdnn(
+        Samples(data), Regions.grid({"nj": [4, 6], "nb": [1, 2]}), ["score", "time"], members=1
+    )
+    applied = model.apply(data)
+    for events in (estimate.predictions["signal"].events(), take(applied, applied["weight"] > 0)):
+        weight, time = weights(events), events["time"] - 1.7e9
+        assert np.average(events["score"] == -999, weights=weight) == pytest.approx(0.003, rel=0.4)
+        assert ((events["score"] == -999) | (events["score"] > 0)).all()
+        assert np.average(time, weights=weight) == pytest.approx(0, abs=2)
+        assert np.sqrt(np.average(time**2, weights=weight)) == pytest.approx(30, rel=0.05)
+        assert len(np.unique(time)) > 10_000
+
+
+def test_many_features_keep_structure_that_nobody_declared(predict):
+    def distance(table):
+        return np.hypot(table["f0"] - table["f1"], table["f2"] - table["f3"])
+
+    def make(generator, size):
+        table = jets(generator, size)
+        table |= {f"f{i}": generator.normal(0, 1.4 - 0.05 * table["nj"]) for i in range(6)}
+        return take(table, distance(table) > 0.4)
+
+    events = predict(make(np.random.default_rng(20), SIZE), features=["x", *(f"f{i}" for i in range(6))]).events()
+    assert distance(events).min() > 0.4
+    assert shape_error(events, truth_of(make, GRID), ["x", distance]) < 0.05
+
+
+def test_a_bin_beyond_the_last_event_has_an_error(predict):
+    template = predict(jets(np.random.default_rng(21), 4000), features=["x"]).template(Binning("x", [0, 5000, 9000]))
+    assert template.values[1] == 0
+    assert 0.05 < template.errors()[1] < 2
 
 
 def test_the_result_depends_on_the_seed_alone_and_never_on_the_signal_region(predict):

@@ -3,6 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 
@@ -19,6 +20,13 @@ def test_extended_abcd_covers_and_measures_a_signal(toys):
     assert abs(outcome.fit_pulls.mean()) < 0.35
     assert 0.8 < outcome.fit_pulls.std() < 1.2
     assert outcome.failed.mean() < 0.12
+
+
+@pytest.mark.parametrize("family", ["long tail", "few events"])
+def test_sparse_bins_of_extended_abcd_do_not_fake_an_excess(toys, family):
+    pulls = import_module("toy_families").pulls("abcd", family, 60)
+    assert np.mean(pulls < -3) < 0.015
+    assert 0.6 < np.mean(abs(pulls) < 1) < 0.88
 
 
 def test_abcdnn_covers_with_a_single_member(toys):

@@ -193,6 +193,37 @@ def test_a_fault_in_a_correlation_widens_the_observables_that_feel_it():
     assert np.mean(abs(after.values - truth) < after.errors()) > 0.7
 
 
+def test_non_closure_grows_without_a_jump_and_covers_other_directions():
+    rng, binning = np.random.default_rng(8), Binning("x", np.linspace(-2, 2, 9))
+    predicted, observed, prediction = counted(draw(rng, 20_000)), draw(rng, 5000), counted(draw(rng, 20_000))
+    closures = (
+        Closure("v", predicted, observed | {"x": observed["x"] + shift}, False) for shift in np.arange(25) / 200
+    )
+    templates = [widened(prediction, [HeldOut(each)]).template(binning) for each in closures]
+    sizes = [np.sqrt(each.budget().get("nonclosure", np.zeros(1)).sum()) for each in templates]
+    assert sizes[0] < 0.1 * sizes[-1]
+    assert abs(np.diff(sizes)).max() < 0.2 * sizes[-1]
+    # The fault was a shift, but a change of the width of the same size is covered too.
+    wider = np.diff(np.r_[0, stats.norm.cdf(binning.edges[1:-1], 0, 1.07), 1]) * 20_000
+    plain, last = prediction.template(binning), templates[-1]
+    chi2 = [(wider - t.values) @ np.linalg.solve(t.covariance(), wider - t.values) for t in (plain, last)]
+    assert chi2[1] < stats.chi2.isf(0.01, 8) < 100 < chi2[0]
+
+
+def test_non_closure_in_two_dimensions_does_not_depend_on_the_order_of_the_bins():
+    rng = np.random.default_rng(9)
+    held = HeldOut(Closure("v", counted(draw(rng, 20_000)), draw(rng, 20_000, correlation=0.4)))
+    prediction, order = widened(counted(draw(rng, 20_000)), [held]), rng.permutation(16)
+
+    def cell(events):
+        return 4 * np.searchsorted([-0.7, 0, 0.7], events["x"]) + np.searchsorted([0.5, 1, 2], events["y"])
+
+    first, second = (prediction.template(Binning(f, np.arange(17.0))) for f in (cell, lambda e: order[cell(e)]))
+    np.testing.assert_allclose(second.covariance()[np.ix_(order, order)], first.covariance(), rtol=1e-4, atol=1e-2)
+    truth = np.bincount(cell(draw(rng, 400_000, correlation=0.4))) / 20
+    assert 0.5 < np.sqrt(np.mean(((first.values - truth) / first.errors(rates=False)) ** 2)) < 1.2
+
+
 def test_a_column_that_only_the_prediction_has_can_be_binned(violated):
     prediction = widened(counted({"x": np.zeros(4), "distance": np.arange(4.0)}), violated[1])
     assert prediction.template(Binning("distance", [0, 1, 9])).values.tolist() == [1, 3]

@@ -4,7 +4,7 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Floats
 
-__all__ = ["at_fixed_total", "eigen_variations"]
+__all__ = ["at_fixed_total", "eigen_variations", "unseen_event_variances"]
 
 MAX_VARIATIONS = 6
 _ITERATIONS = 25
@@ -16,6 +16,20 @@ def at_fixed_total(covariance: Floats, values: Floats) -> Floats:
     """The covariance that is left once the contents v are rescaled to their nominal sum: P C Pᵀ, P = 1 − v 1ᵀ / Σv."""
     projection = np.eye(len(values)) - (values / values.sum())[:, None]
     return np.asarray(projection @ covariance @ projection.T, np.float64)
+
+
+def unseen_event_variances(sums: Floats, squares: Floats) -> Floats:
+    """The square of one more event's weight in each bin, so that a bin with few source events or none has an error.
+
+    Args:
+        sums: Σw in each bin.
+        squares: Σw².
+
+    Returns:
+        The squared typical weight Σw²/Σw: the bin's own, or that of all bins if it is larger.
+    """
+    own = np.divide(squares, np.maximum(abs(sums), np.sqrt(squares)), out=np.zeros(len(sums)), where=squares > 0)
+    return np.asarray(np.maximum(own, squares.sum() / sums.sum()) ** 2, np.float64)
 
 
 def eigen_variations(covariance: Floats) -> tuple[Floats, Floats]:

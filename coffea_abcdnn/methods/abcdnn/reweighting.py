@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
-from coffea_abcdnn.core.covariance import eigen_variations
+from coffea_abcdnn.core.covariance import eigen_variations, unseen_event_variances
 from coffea_abcdnn.core.nuisance import EXTRAPOLATION, STATISTICS, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
@@ -46,9 +46,10 @@ class ReweightedShape(Shape):
         return self.table
 
     def template(self, binning: Binning) -> Template:
-        """The histogram at unit area. Its bin variances are the events' own Σw²."""
+        """The histogram at unit area. Its bin variances are the events' own Σw², and one more event's."""
         index, weight = binning.index(self.table), weights(self.table)
         values, variances = (np.bincount(index, w, binning.size).astype(np.float64) for w in (weight, weight**2))
+        variances += unseen_event_variances(values, variances)
 
         def covariance(changes: ScaledArray) -> Floats:
             shifts = np.array([np.bincount(index[self.rows], each, binning.size) for each in changes.numbers()])

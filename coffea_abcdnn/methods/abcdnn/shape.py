@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, take, weights
-from coffea_abcdnn.core.covariance import eigen_variations
+from coffea_abcdnn.core.covariance import eigen_variations, unseen_event_variances
 from coffea_abcdnn.core.nuisance import EXTRAPOLATION, Nuisance, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
@@ -101,6 +101,7 @@ class EnsembleShape(Shape):
         draws, draw_noise = self.extrapolation.shifts(binning, index, weight)
         modes, rest = eigen_variations(_covariance(draws))
         variances = (own + rest - replica_noise - member_noise - draw_noise).clip(min=_LEAST_VARIANCE * own)
+        variances += unseen_event_variances(values, own)
 
         shapes = {EXTRAPOLATION.component(rank): mode for rank, mode in enumerate(modes)}
         for name, varied in self.retrained.items():
