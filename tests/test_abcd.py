@@ -81,6 +81,15 @@ def test_a_bin_with_an_empty_region_takes_the_numerators_shape_with_a_full_error
     assert template.errors(rates=False)[2] > 0.45 * template.values[2]
 
 
+def test_one_event_in_the_denominator_does_not_take_the_yield_from_the_other_bins():
+    counts = np.full((2, 3, 3), [400, 400, 20])
+    counts[0, 1, 2] = 1  # The bare formula gives that bin 8000 events.
+    places = np.repeat(np.argwhere(counts), counts.ravel(), axis=0)
+    table = dict(zip(("nb", "nj", "x"), places.T, strict=True))
+    values = estimate_abcd(Samples(table), GRID, X).predictions["signal"].template(X["x"]).values
+    assert values[:2] == pytest.approx(400, rel=0.15)
+
+
 def test_subtraction_and_its_normalisation():
     signal_free, known = np.full((2, 3), 900.0), np.array([[0, 0, 100.0], [0, 0, 0]])
     samples = Samples(table_of(signal_free + known), backgrounds={"top": Background(table_of(known), 0.3)})

@@ -147,7 +147,8 @@ class Coordinate:
         reach = float(_normal_quantile(np.array(1 - min(0.1, 20 / count))))
         ranks = (_normal_cdf(np.linspace(-reach, reach, constants.QUANTILE_KNOTS)) * count).astype(int)
         # Further ones are evenly spaced in s. They resolve a valley between two peaks, which events then skip.
-        between = np.searchsorted(ordered, np.linspace(*np.quantile(ordered, [0.02, 0.98]), constants.QUANTILE_KNOTS))
+        low, high = np.quantile(ordered, [0.02, 0.98])
+        between = np.searchsorted(ordered, np.linspace(low, high, constants.QUANTILE_KNOTS))
         sparse = between[np.r_[np.diff(between) < count * constants.VALLEY_SHARE, False]]
         ranks = np.r_[ranks, sparse, (sparse - 1).clip(min=0)]
         ranks = np.setdiff1d(ranks.clip(max=count - 1), np.r_[starts - 1, starts, stops - 1, stops])

@@ -67,7 +67,7 @@ def _model(fields: Fields) -> Fields:
 
 UPGRADES: dict[str, Callable[[Fields], Fields]] = {
     "Coordinate": _coordinate,
-    "EnsembleShape": lambda fields: _renamed(fields, varied="retrained"),
+    "EnsembleShape": lambda fields: _renamed(fields, varied="retrained") | {"unseen_events": 0},
     "Frames": lambda fields: _renamed(
         fields, centre="mean", shared="matrix", origins="cell_means", own="cell_matrices"
     ),

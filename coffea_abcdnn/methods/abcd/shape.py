@@ -26,7 +26,8 @@ class AbcdShape(Shape):
     """Π_c N_c^{p_c} in each bin, summed over the cells of a signal region.
 
     A bin in which some control region has no positive count has no formula. It takes the shape of the regions in the
-    numerator instead.
+    numerator instead. A bin whose relative error s exceeds 1 is shrunk toward a smooth estimate m, to m (v/m)^(1/s²):
+    a single event in the denominator could otherwise put most of the yield there.
 
     Attributes:
         target: The control regions' events. Their controls have values inside the signal region.
@@ -53,11 +54,11 @@ class AbcdShape(Shape):
         weight = weights(self.target.events)
         varied = [self.target.varied(name) for name in self.target.uncertainties]
         counts, squares, *others = self.counts(binning, weight, weight**2, *varied)
-        parts = list(zip(self.powers, self.contents(counts, counts), strict=True))
+        parts = list(zip(self.powers, self.contents(counts, counts, squares), strict=True))
         values = np.sum([contents for _, contents in parts], axis=0)
         variances = np.sum([_variances(counts, squares, *part) for part in parts], axis=0)
         shapes = {
-            name: Shift.symmetric(self.contents(each, each).sum(axis=0) - values)
+            name: Shift.symmetric(self.contents(each, each, squares).sum(axis=0) - values)
             for name, each in zip(self.target.uncertainties, others, strict=True)
         }
         # The total's error belongs to the yield.
@@ -70,13 +71,20 @@ class AbcdShape(Shape):
         index = binning.index(self.target.events)
         return [_filled(index, cells, weight, (binning.size, self.regions.size)) for weight in each_weight]
 
-    def contents(self, counts: Floats, nominal: Floats) -> Floats:
-        """(signal cells, bins), at their yields, from (bins, cells) `counts`. `nominal` says which are empty."""
+    def contents(self, counts: Floats, nominal: Floats, squares: Floats) -> Floats:
+        """(signal cells, bins), at their yields, from (bins, cells) `counts`.
+
+        The `nominal` counts and their `squares` Σw² say which bins are empty or sparse.
+        """
         rows = []
         for powers, total in zip(self.powers, self.yields, strict=True):
             values, _ = product(np.where(nominal > 0, counts, 0), counts, powers)
             [inclusive], _ = product(counts.sum(axis=0)[None], counts.sum(axis=0)[None], powers)
             donors = counts[:, powers > 0].sum(axis=1)
+            if self.cells is not None:  # A stored result of format 1 keeps its contents.
+                formula, variance = product(nominal, squares, powers)
+                smooth, _ = _smooth_estimate(counts, squares, powers)
+                values = smooth * (values / smooth) ** np.minimum(1, formula**2 / variance)
             values = np.where(np.isnan(values), donors.clip(min=0) * inclusive / donors.sum(), values)
             rows.append(values * total / values.sum())
         return np.array(rows)
@@ -106,15 +114,16 @@ class AbcdResponse(Response):
     def change(self, binning: Binning) -> Template:
         """The change of each bin, and the variance that the added events' own Σw² gives it."""
         shape = self.shape
-        [counts] = shape.counts(binning, weights(shape.target.events))
-        nominal = shape.contents(counts, counts)
+        own = weights(shape.target.events)
+        counts, own_squares = shape.counts(binning, own, own**2)
+        nominal = shape.contents(counts, counts, own_squares)
         values, variances = (self.yield_changes / shape.yields) @ nominal, np.zeros(binning.size)
         if self.added is not None:
             index, weight = binning.index(self.added), weights(self.added)
             added, squares = (_filled(index, self.cells, each, counts.shape) for each in (weight, weight**2))
             relative = np.divide(1, counts, out=np.zeros_like(counts), where=counts > 0)
             step = _STEP / max(1.0, float(abs(added * relative).max()))
-            values = values + (shape.contents(counts + step * added, counts) - nominal).sum(axis=0) / step
+            values = values + (shape.contents(counts + step * added, counts, own_squares) - nominal).sum(axis=0) / step
             variances = (np.square(nominal.T @ shape.powers * relative) * squares).sum(axis=1)
         return Template(binning.edges, values, variances)
 
@@ -130,20 +139,24 @@ def _variances(counts: Floats, squares: Floats, powers: Floats, contents: Floats
     too, and the data would then look like an excess. So a low bin takes m instead: the content shrunk toward a smooth
     estimate, the more so the fewer events it has. A bin with no formula has (content − m)² + m² + (one event)².
     """
-    used = powers != 0
-    counts, squares, powers = counts[:, used], squares[:, used], powers[used]
     formula, variance = product(counts, squares, powers)
-    units = squares.sum(axis=0) / counts.sum(axis=0)
-    expected = _smoothed(counts.clip(min=0) / units)
-    smooth = np.exp(np.log(expected) @ powers)
+    smooth, expected_variance = _smooth_estimate(counts, squares, powers)
     smooth *= contents.sum() / smooth.sum()
     valid = ~np.isnan(formula)
-    trust = valid * _SMOOTHNESS**2 / (_SMOOTHNESS**2 + (1 / expected) @ powers**2)
+    trust = valid * _SMOOTHNESS**2 / (_SMOOTHNESS**2 + expected_variance)
     shrunk = smooth * np.where(valid, contents / smooth, 1) ** trust
     one_event = contents.sum() * squares[:, powers > 0].sum() / counts[:, powers > 0].sum() ** 2
     unknown = (contents - shrunk) ** 2 + shrunk**2 + one_event**2
     known = np.maximum(contents, shrunk) ** 2 * variance / formula**2
     return np.asarray(np.where(valid, known, unknown), np.float64)
+
+
+def _smooth_estimate(counts: Floats, squares: Floats, powers: Floats) -> tuple[Floats, Floats]:
+    """The formula on smoothed (bins, cells) counts, and the relative variance that such counts would give it."""
+    used = powers != 0
+    units = squares[:, used].sum(axis=0) / counts[:, used].sum(axis=0)
+    expected = _smoothed(counts[:, used].clip(min=0) / units)
+    return np.exp(np.log(expected * units) @ powers[used]), (1 / expected) @ powers[used] ** 2
 
 
 def _smoothed(counts: Floats) -> Floats:

@@ -64,6 +64,7 @@ class EnsembleShape(Shape):
         alternative: Events predicted from the data alone. Their distance from the nominal is an uncertainty.
         retrained: Only in a result of format 1, which has no responses: a variation for each normalisation.
         shifted: Likewise: the corrected simulation for each shift, up and down.
+        unseen_events: How many more source events each bin's variance allows for. Format 1 had none.
     """
 
     table: Columns
@@ -75,6 +76,7 @@ class EnsembleShape(Shape):
     alternative: Columns | None = None
     retrained: Mapping[str, VariedEvents] = field(default_factory=dict)
     shifted: Mapping[str, tuple[Columns, Columns]] = field(default_factory=dict)
+    unseen_events: int = 1
 
     def events(self) -> Columns:
         """All rows; or, if events are only weighted, each source event once with the sum of its weights."""
@@ -101,7 +103,7 @@ class EnsembleShape(Shape):
         draws, draw_noise = self.extrapolation.shifts(binning, index, weight)
         modes, rest = eigen_variations(_covariance(draws))
         variances = (own + rest - replica_noise - member_noise - draw_noise).clip(min=_LEAST_VARIANCE * own)
-        variances += unseen_event_variances(values, own)
+        variances += self.unseen_events * unseen_event_variances(values, own)
 
         shapes = {EXTRAPOLATION.component(rank): mode for rank, mode in enumerate(modes)}
         for name, varied in self.retrained.items():
