@@ -64,9 +64,9 @@ class Coordinate:
         scores[1:] = factor * scores[1:] + offset
         best = int(scores[:-1].argmin())
         # A quantile map fades in, so that a few more events cannot switch it on and make the prediction jump.
-        strength = float(np.clip(0.5 + np.log(scores[best] / scores[-1] + 1e-9) / constants.QUANTILE_FADE, 0, 1))
+        strength = float(np.clip(np.log(scores[best] / scores[-1] + 1e-9) / constants.QUANTILE_FADE, 0, 1))
         if best or not strength:
-            return candidates[-1 if strength > 0.5 else best]
+            return candidates[-1 if strength else best]
         (given, images), plain = candidates[-1].knots, candidates[0]
         images = strength * images + (1 - strength) * (given - plain.centre) / plain.scale
         return replace(candidates[-1], knots=np.array([given, images]))
