@@ -218,9 +218,14 @@ def shape_change(values: Floats, change: Floats) -> Floats:
 class Closure:
     """A region predicted without its own data, and those data less the known backgrounds.
 
-    `tests_yield` is False where this region's yield needs a cruder formula than the signal region's,
-    so that its error would say nothing about the signal region. `also_tested` are columns whose shapes are tested
-    beside the features', such as a classifier's inputs. A `binning` is tested in its own bins too, as a fit sees it.
+    Args:
+        region: Its label.
+        prediction: What the method predicts there.
+        observed: Its data, with the known backgrounds at negative weight.
+        tests_yield: False where its yield needs a cruder formula than the signal region's, so that its error would
+            say nothing about the signal region.
+        also_tested: Columns whose shapes are tested beside the features', such as a classifier's inputs.
+        binning: An observable that is tested in its own bins too, as a fit sees it.
     """
 
     region: str
