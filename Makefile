@@ -25,7 +25,7 @@ lowest:
 	$(PYTHON) -m venv --clear build/lowest
 	sed -nE '/^dependencies/,/^\]/s/ *"([a-z-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/lowest/bounds.txt
 	build/lowest/bin/pip install --quiet --constraint build/lowest/bounds.txt --editable '.[onnx,xrootd]' \
-		fsspec-xrootd==0.5.3 cabinetry dask-awkward hatchling hypothesis onnx pytest pytest-xdist
+		fsspec-xrootd==0.5.3 cabinetry dask-awkward hatchling hypothesis mkdocstrings-python onnx pytest pytest-xdist
 	build/lowest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning
 
 $(VENV)/.package: pyproject.toml requirements.txt

@@ -9,6 +9,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("ABCDNN_SHARED", ROOT.parent / "shared")).resolve()
+# The full-size samples where they are at hand, and otherwise their slices in this repository.
+DATA = SHARED / "data" if (SHARED / "data").is_dir() else ROOT / "data"
 TRUE_YIELDS = {"ttjj": 10406, "tt_shapes": 4218, "tt_score": 10404}
 FEATURES = {
     "ttjj": ["met", "ht", "pt5", "pt6"],
@@ -26,7 +28,7 @@ def truth(case):
 
 
 def config(case, seed=0, **method):
-    jets, folder = case == "ttjj", SHARED / "data" / case
+    jets, folder = case == "ttjj", DATA / case
     samples = {"data": {"files": [str(folder / ("data_*.root" if jets else "data.parquet"))]}}
     if method.get("source", "data") != "data":
         samples["ttbar"] = {"files": [str(folder / "mc_*.root")], "role": "simulation"}

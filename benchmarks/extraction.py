@@ -1,4 +1,4 @@
-"""Extraction against a bare coffea processor with the same selection, on the full ttjj data.
+"""Extraction against a bare coffea processor with the same selection, on the ttjj data or their slice.
 
     python benchmarks/extraction.py
 
@@ -11,13 +11,13 @@ import time
 import warnings
 
 import awkward as ak
-from cases import SHARED, config
+from cases import DATA, config
 from coffea import processor
 from coffea.nanoevents import NanoAODSchema
 
 from coffea_abcdnn import extract, run
 
-FILES = sorted(map(str, SHARED.glob("data/ttjj/data_*.root")))
+FILES = sorted(map(str, DATA.glob("ttjj/data_*.root")))
 CONFIG = config("ttjj")
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py
 
-The events are smeared copies of the ttjj data, about 1.5 GB in a temporary folder. Times are wall times,
+The events are smeared copies of the ttjj data or of their slice, about 1.5 GB in a temporary folder. Times are wall times,
 so the machine should be idle.
 """
 
@@ -18,18 +18,19 @@ from facility import facility
 
 from coffea_abcdnn import Model, apply_model, run, storage
 
-SAMPLES = cases.SHARED / "data/ttjj"
+SAMPLES = cases.DATA / "ttjj"
 EVENTS_PER_FILE = 200_000
 
 
 def smeared_copies(folder, count):
     events = uproot.concatenate({str(path): "Events" for path in sorted(SAMPLES.glob("data_*.root"))})
-    events = events[:EVENTS_PER_FILE]
+    events = events[np.arange(EVENTS_PER_FILE) % len(events)]
     jets = {name.removeprefix("Jet_"): events[name] for name in events.fields if name.startswith("Jet_")}
     for number in range(count):
         smear = np.random.default_rng(number).normal(1, 0.01, (2, len(events))).astype(np.float32)
         table = {"run": np.full(len(events), number + 1, np.uint32), "MET_pt": events.MET_pt * smear[0]}
-        table |= {name: events[name] for name in ("luminosityBlock", "event", "MET_phi")}
+        table |= {"event": np.arange(len(events), dtype=np.uint64)}
+        table |= {name: events[name] for name in ("luminosityBlock", "MET_phi")}
         storage.write_root(
             path := folder / f"{number:02}.root", table | {"Jet": ak.zip(jets | {"pt": jets["pt"] * smear[1]})}
         )
