@@ -12,6 +12,7 @@ from coffea_abcdnn.core.template import Binning
 __all__ = ["BasisFit", "Bias", "MixingDiagnostics", "Plane", "Pulls", "Scan", "SpuriousSignal", "Survival"]
 
 _NO_SENSITIVITY = 0.8  # the share of a signal that survives, above which too little is left to fit
+_FROM_SIDEBANDS = -0.5  # a negative share, below which a fit mostly sees the weights move
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,12 @@ class MixingDiagnostics:
             "fitted strength and its limit mean nothing. Use recipients that are free of it."
             for name, each in self.survival.items()
             if each.in_fit is not None and each.in_fit > _NO_SENSITIVITY
+        ]
+        warnings += [
+            f"The signal {name} in the sidebands would lower the prediction by {-each.in_fit:.0%} of its own size. "
+            "Its limit rests on that, and not on the signal region: widen the windows, or set `reweight: false`."
+            for name, each in self.survival.items()
+            if each.in_fit is not None and each.in_fit < _FROM_SIDEBANDS
         ]
         return warnings + [
             f"Pseudo-data fake the signal {name} at μ = {each.mu:.2g} ± {each.error:.2g}, against a counting error of "
