@@ -262,6 +262,8 @@ def beside_simulation(diagnostics: MixingDiagnostics, simulation: str) -> Figure
         upper.set(xlim=edges[[0, -1]], ylim=(0, 1.35 * upper.get_ylim()[1]), ylabel="Events")
         lower.stairs(1 + error / unit, edges, baseline=1 - error / unit, fill=True, color=BLUE, alpha=0.3)
         lower.errorbar(centres, simulated / unit, noise / unit, fmt="s", color=ORANGE, markerfacecolor="white")
-        lower.set(xlim=edges[[0, -1]], ylim=(0.5, 1.5), xlabel=plain(diagnostics.binnings[name].title), ylabel="Ratio")
+        lower.set(
+            xlim=edges[[0, -1]], ylim=(0.52, 1.48), xlabel=plain(diagnostics.binnings[name].title), ylabel="Ratio"
+        )
     grid[0][0].legend(loc="upper left")
     return figure
