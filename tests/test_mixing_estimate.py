@@ -12,7 +12,7 @@ from coffea_abcdnn import Binning, InputError, Result, estimate_mixing
 from coffea_abcdnn.core.columns import take
 from coffea_abcdnn.fit.model import build_model
 from coffea_abcdnn.hemispheres.sharded import Sharded
-from coffea_abcdnn.methods.mixing import application
+from coffea_abcdnn.methods.mixing import application, sideband_fit
 from coffea_abcdnn.methods.mixing.analysis import Analysis, serially
 from coffea_abcdnn.methods.mixing.scheme import Neighbourhood, Scheme
 from coffea_abcdnn.methods.mixing.secrecy import Secret
@@ -184,6 +184,22 @@ def test_weights_carry_softer_recipients_onto_the_data(donors):
     assert np.sqrt(np.mean(((template.values - truth) / template.errors()) ** 2)) < 1.7
     assert result_of(weighted).passed
     assert weighted.estimate.diagnostics.model["donors"] == donors
+
+
+def test_weights_that_overshoot_the_inner_band_are_taken_back(monkeypatch):
+    def process(events):
+        """The data alone fall toward the window, which no smooth trend from farther away foresees."""
+        table = toy.process(events)
+        near = (table["mass"] > 155) & ("donor1" not in events.fields)
+        return table | {"weight": events.weight * np.where(near, 0.8, 1)}
+
+    data, recipients = jets(31, 12_000), toy.sample(softened(jets(32, 20_000), 1))
+    options = {"settings": {"signal_region": {"mass": "200+"}, "donors": "recipients"}, "recipients": recipients}
+    restrained = [predicted(estimate(data, process=each, **options)).total.value for each in (toy.process, process)]
+    monkeypatch.setattr(sideband_fit, "_CHANCE", 1e3)
+    free = [predicted(estimate(data, process=each, **options)).total.value for each in (toy.process, process)]
+    assert restrained[0] == pytest.approx(free[0], rel=0.02)
+    assert 0.8 * free[1] < restrained[1] < 0.95 * free[1]
 
 
 def test_the_data_donate_where_a_column_needs_their_jets():

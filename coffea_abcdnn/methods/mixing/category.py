@@ -245,7 +245,8 @@ class Category:
 
     def _closures(self, fit: SidebandFit, study: ReplicaStudy) -> Iterator[Closure]:
         yield fit.sideband_closure("the sidebands")
-        yield from fit.band_closures("the inner band")
+        if fit.inner_band:
+            yield fit.inner_band
         for name, each in self.validations.items():
             corrected = self._corrected(each, study)
             yield from corrected.window_closures(name)

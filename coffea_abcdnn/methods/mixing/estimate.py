@@ -83,7 +83,7 @@ def predict(samples: MixingSamples, analysis: Analysis, plan: Plan, extras: Extr
     unscored = replace(analysis, windows=analysis.windows.on(columns))
     others, (samples, tags) = samples.others(), with_pseudo_tags(samples, unscored, plan.map)
     scheme, area = choose_scheme(samples, plan.settings, unscored, columns, plan.map), None
-    scheme = replace(scheme, pseudo_tag_chance=tags and tags.chance)
+    scheme = replace(scheme, pseudo_tag_chance=tags.chance if tags else None)
     if extras.recipe:
         samples, trained, area = _train(samples, scheme, unscored, extras.recipe, plan)
         analysis = replace(trained, windows=analysis.windows)

@@ -31,6 +31,7 @@ from coffea_abcdnn.methods.mixing.windows import SIDEBANDS, WINDOW, Windows
 __all__ = ["SidebandFit", "WeightInputs"]
 
 _BAND = 0.25  # the share of the sidebands, next to the windows, that is held out
+_CHANCE = 1.5  # standard deviations of the band's yield that are taken for chance
 _BAND_LIMITS = (0.05, 0.6)  # where columns are whole numbers, the band can be neither more nor less than this
 
 
@@ -86,7 +87,7 @@ class SidebandFit:
     def inside(self) -> list[MixedShape]:
         """Each window's weighted events, with their working columns."""
         shape = self.application.inside
-        shape = shape.weighted(self.weights.factors(self.weights.inputs(shape.table)))
+        shape = shape.weighted(self._factors(self.weights.inputs(shape.table), shape.table))
         return [self._corrected(shape.selected(shape.table[WINDOW] == at), at) for at in range(len(self.windows))]
 
     @cached_property
@@ -149,18 +150,17 @@ class SidebandFit:
         fitted = ReweightedShape(mixed, sensitivity, {}, np.zeros_like(covariance), absorbed=covariance)
         return Closure(label, Prediction(Yield(float(control[WEIGHT].sum())), fitted), _anonymous(control))
 
-    def band_closures(self, label: str) -> list[Closure]:
+    @cached_property
+    def inner_band(self) -> Closure | None:
         """The quarter of the sidebands that is nearest to the windows, predicted from the rest, if there is one."""
         shape, control = self._corrected(self.application.sidebands, SIDEBANDS), self.application.control
         widths = {name: float(np.std(shape.table[name])) or 1.0 for name in self.windows.columns}
-        distances, weight = (
-            [self.windows.distance(table, widths) for table in (shape.table, control)],
-            shape.table[WEIGHT],
-        )
+        distances = [self.windows.distance(table, widths) for table in (shape.table, control)]
+        weight = shape.table[WEIGHT]
         reach = weighted_quantiles(distances[0], np.abs(weight), np.array([_BAND]))
         near, observed = (each <= reach for each in distances)
         if not _BAND_LIMITS[0] < weight[near].sum() / weight.sum() < _BAND_LIMITS[1] or observed.all():
-            return []
+            return None
         weights = self._refit(~near, ~observed, self.weights.events * float(np.mean(~observed)))
         assert shape.observed is not None
         band = shape.selected(near).weighted(weights.factors(self.mixed.take(near)))
@@ -174,9 +174,27 @@ class SidebandFit:
         shown = ReweightedShape(
             replace(band, table=public(band.table)), sensitivity, {_reweighting(0): direction}, rest
         )
-        return [
-            Closure(label, Prediction(Yield(float(value), _rates(errors)), shown), _anonymous(take(control, observed)))
-        ]
+        prediction = Prediction(Yield(float(value), _rates(errors)), shown)
+        return Closure("the inner band", prediction, _anonymous(take(control, observed)))
+
+    @cached_property
+    def restraints(self) -> Floats:
+        """For each window and then the sidebands, a factor that takes back what the inner band shows to be too much.
+
+        The band's yield is missed by r = ln(predicted / observed) ± σ, of which r max(0, 1 − (1.5 σ / r)²) is taken
+        for real. Where the weights move a window's yield the same way, that much of their effect is undone, or all.
+        """
+        band, table = self.inner_band if self.weights.inputs.names else None, self.application.inside.table
+        if band is None or not (observed := band.observed[WEIGHT]).sum() > 0:
+            return np.ones(len(self.windows) + 1)
+        total = band.prediction.total
+        miss = np.log(total.value / observed.sum())
+        chance = _CHANCE**2 * ((total.error / total.value) ** 2 + 1 / effective_size(observed))
+        real = miss * (1 - chance / max(miss**2, chance))
+        before, after = (
+            np.bincount(table[WINDOW], each) for each in (table[WEIGHT], self.weights.applied(table).weight)
+        )
+        return np.append(np.exp(-np.log(after / before).clip(min(real, 0), max(real, 0))), 1.0)
 
     def window_closures(self, label: str) -> list[Closure]:
         """Each window of a sample that is not blind."""
@@ -203,7 +221,7 @@ class SidebandFit:
             A function from the events' weights to each window's response.
         """
         rows, beyond = self.weights.inputs(table), table[WINDOW] == SIDEBANDS
-        factors = np.ones(len(beyond)) if recorded else self.weights.factors(rows) * self.normalisation
+        factors = np.ones(len(beyond)) if recorded else self._factors(rows, table) * self.normalisation
         masks = [(table[WINDOW] == at) & (not recorded) for at in range(len(self.windows))]
         shown = [take({name: table[name] for name in self.sensitivities[0].table if name in table}, m) for m in masks]
 
@@ -217,6 +235,9 @@ class SidebandFit:
             }
 
         return responses
+
+    def _factors(self, rows: Scored, table: Columns) -> Floats:
+        return np.asarray(self.weights.factors(rows) * self.restraints[table[WINDOW]], np.float64)
 
     def _refit(self, mixed: Array, data: Array, events: float) -> Reweighting:
         weights = self.weights
