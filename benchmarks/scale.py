@@ -2,8 +2,8 @@
 
     python benchmarks/scale.py
 
-The events are smeared copies of the ttjj data or of their slice, about 1.5 GB in a temporary folder. Times are wall times,
-so the machine should be idle.
+The events are smeared copies of the ttjj data or of their slice, about 1.5 GB in a temporary folder. Times are
+wall times, so the machine should be idle.
 """
 
 import tempfile

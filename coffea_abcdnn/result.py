@@ -19,11 +19,11 @@ from coffea_abcdnn.core.restriction import passing, selected_closure, selected_p
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning, Observable, Template, variations_hist
 from coffea_abcdnn.fit.channels import channels_of
-from coffea_abcdnn.fit.export import FIT_FILES
 from coffea_abcdnn.fit.inputs import FitInputs
 from coffea_abcdnn.fit.model import Channel
 from coffea_abcdnn.report.events import write_events
 from coffea_abcdnn.report.histograms import histograms
+from coffea_abcdnn.report.refitting import replacing_fit
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.storage.publishing import publish
 from coffea_abcdnn.validation import Assessment, SignalRegion, Validation, validate
@@ -268,7 +268,7 @@ class Result(Assessment):
             axis: As for `hist`.
         """
         inputs = self.fit_inputs(observable, axis)
-        with publish(folder, FIT_FILES) as staging:
+        with replacing_fit(folder) as staging:
             inputs.stage(staging)
 
     def write(self, folder: str | os.PathLike[str]) -> None:

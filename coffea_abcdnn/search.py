@@ -10,10 +10,9 @@ from coffea_abcdnn import storage
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.prediction import Axis
 from coffea_abcdnn.core.template import Binning, Observable
-from coffea_abcdnn.fit.export import FIT_FILES
 from coffea_abcdnn.fit.inputs import FitInputs
+from coffea_abcdnn.report.refitting import replacing_fit
 from coffea_abcdnn.result import CATEGORIES, Result
-from coffea_abcdnn.storage.publishing import publish
 from coffea_abcdnn.validation.assessment import Label
 
 if TYPE_CHECKING:
@@ -185,7 +184,7 @@ def combine(
         observable: As for `Result.hist`. By default each run's fit observable.
         axis: As for `Result.hist`.
     """
-    with publish(folder, FIT_FILES) as staging:
+    with replacing_fit(folder) as staging:
         stage_combination(results, staging, observable, axis)
 
 

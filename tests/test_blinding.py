@@ -104,6 +104,25 @@ def test_a_sample_that_holds_blind_events_is_refused_in_any_file(tmp_path, role,
         extract(config_for(data, samples={"mc": {"files": write(tmp_path / "mc.parquet", mixed), "role": role}}))
 
 
+def test_a_recalibrated_copy_is_refused_and_equal_numbers_alone_are_not(tmp_path):
+    table = toy_table()
+    data, copy = write(tmp_path / "data.root", table), table | {"x": 1.01 * table["x"]}
+    with pytest.raises(InputError, match="holds blind events"):
+        extract(config_for(data, samples={"mc": {"files": write(tmp_path / "a.root", copy), "role": "signal"}}))
+    other = toy_table(seed=1) | {name: table[name] for name in ("run", "event")}
+    assert extract(
+        config_for(data, samples={"mc": {"files": write(tmp_path / "b.root", other), "role": "signal"}})
+    ).signals
+
+
+def test_a_new_file_leaves_the_opened_fraction_of_the_others_as_it_was(tmp_path):
+    files, seen = [write(tmp_path / f"{seed}.root", toy_table(seed=seed, numbered=False)) for seed in range(2)], []
+    for chosen in (files[1:], files):
+        run(config_for(chosen, unblind_part={"fraction": "20%"}), tmp_path / "out")
+        seen.append(set(Result.load(tmp_path / "out/unblinded_part").signal_regions["signal"].observed["y"]))
+    assert seen[0] < seen[1]
+
+
 @pytest.mark.parametrize("rounded", [np.round, lambda x: np.round(x, 1), lambda x: np.round(x, 3)])
 def test_values_that_agree_by_chance_are_no_overlap(tmp_path, rounded):
     data, signal = (toy_table(size, seed, False) for seed, size in enumerate([60_000, 20_000]))

@@ -2,6 +2,8 @@
 
 import awkward as ak
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import uproot
 from coffea.analysis_tools import Weights
@@ -155,3 +157,52 @@ def test_years_and_extensions_do_not_each_get_everything(tmp_path, size):
     config = config_for("", eras={2017: 1, 2018: 3}) | {"samples": data | {"mc": years | {"role": "background"}}}
     events = extract(config).backgrounds["mc"].events
     assert np.bincount(events["era_index"], events["weight"]) == pytest.approx([100, 300])
+
+
+def test_a_k_factor_does_not_excuse_two_years(tmp_path, size):
+    def entry(name, shift, **metadata):
+        path = write(tmp_path / f"{name}.root", TWOS | {"y": TWOS["y"] + shift})
+        return {name: {"files": [path], "metadata": {"isMC": "True", "xsec": 100, "isSkim": "None", **metadata}}}
+
+    years = entry("a", 0, year=2017) | entry("b", 1, year=2018)
+    assert size({"fileset": years, "scale": 0.5}) == pytest.approx(100)
+    for fileset in (
+        years,
+        entry("TT-v1", 0) | entry("TT_ext1-v2", 1),
+        entry("c", 0, sample="TT") | entry("d", 1, sample="TT"),
+    ):
+        with pytest.raises(InputError, match="would each"):
+            size({"fileset": fileset, "scale": 1.1})
+
+
+def test_sums_that_other_frameworks_record(tmp_path, size):
+    def skim(name, tree, record, **sums):
+        with uproot.update(write(tmp_path / name, TWOS | {"weight_mc": TWOS["genWeight"]}, tree)) as file:
+            file.mktree(record, dict.fromkeys(sums, "f8")).extend(
+                {key: np.array([x], float) for key, x in sums.items()}
+            )
+        return {"files": f"{tmp_path / name}:{tree}", "xsec": 100}
+
+    assert size(skim("a.root", "ana/Events", "ana/Runs", genEventSumw=12000)) == pytest.approx(10)
+    atlas = skim("b.root", "nominal", "sumWeights", totalEventsWeighted=12000)
+    assert size(atlas | {"weight": "weight_mc"}) == pytest.approx(10)
+    pq.write_table(pa.table(TWOS, metadata={"sum_genw_presel": "12000.0"}), tmp_path / "c.parquet")
+    assert size({"files": tmp_path / "c.parquet", "xsec": 100}) == pytest.approx(10)
+    bare = write(tmp_path / "bare.root", TWOS | {"y": TWOS["y"] + 1})
+    with pytest.raises(InputError, match="not all its files record"):
+        size({"files": [f"{tmp_path}/a.root:ana/Events", bare], "xsec": 100})
+
+
+@pytest.mark.parametrize(
+    ("sample", "weight"),
+    [({"weight": "mcWeight"}, None), ({}, lambda e: 0.55 * e.genWeight), ({}, lambda e: np.full(len(e), 0.97))],
+)
+def test_no_weight_of_the_generators_is_taken_for_a_final_one(tmp_path, size, sample, weight):
+    path = write(tmp_path / "mc.root", EVENTS | dict.fromkeys(["mcWeight", "genWeight"], np.full(600, 250.0)))
+    with pytest.raises(InputError, match="Give its `xsec`"):
+        size({"files": path, **sample}, "signal", processor=weight and weighted(weight))
+
+
+def test_a_scale_factor_that_brings_a_weight_near_one_passes(tmp_path, size):
+    sample = {"files": write(tmp_path / "mc.root", EVENTS | {"genWeight": np.full(600, 1.3)}), "xsec": 100}
+    assert size(sample, processor=weighted(lambda events: 0.85 * events.genWeight)) == pytest.approx(85)

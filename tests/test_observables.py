@@ -4,6 +4,7 @@ import json
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 from flat_files import config_for, in_signal_region, read_parquet, rows, toy_table, write
 from sklearn.linear_model import LogisticRegression
@@ -105,6 +106,14 @@ def onnx_graph(folder):
 @pytest.mark.parametrize("saved", [scikit_learn, torch_module, torch_program, torch_script, onnx_graph])
 def test_a_saved_model_gives_its_score(tmp_path, saved):
     np.testing.assert_allclose(SavedModel(saved(tmp_path), ["x", "y", "nj"])(TRUTH), score(TRUTH), atol=1e-5)
+
+
+def test_a_model_that_knows_its_columns_gets_them_in_its_own_order(tmp_path):
+    frame = pd.DataFrame({name: TABLE[name] for name in ("x", "y")})
+    joblib.dump(model := LogisticRegression().fit(frame, TABLE["nb"] > 2), tmp_path / "model.pkl")
+    np.testing.assert_allclose(
+        SavedModel(tmp_path / "model.pkl", ["y", "x"])(TABLE), model.predict_proba(frame)[:, 1], atol=1e-5
+    )
 
 
 def test_a_models_score_is_fitted_validated_stored_and_combined(tmp_path, config):

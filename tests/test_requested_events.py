@@ -31,7 +31,7 @@ def passed_on(events):
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_folder_gives_every_file_of_events_but_those_of_a_run(tmp_path):
-    names = ["a.root", "b.ROOT", "c.root.1", "0001/deep/d.root", "e.parquet", "no_suffix"]
+    names = ["a.root", "b.ROOT", "c.root.1", "_0001/deep/d.root", "e.parquet", "no_suffix"]
     for seed, name in enumerate(names):
         write(tmp_path / "grid" / name, toy_table(1000, seed))
     write(tmp_path / "grid/friends/channel-0123abcd/mc/a.root", toy_table(1000, 9))
@@ -67,6 +67,7 @@ def test_the_steps_of_a_fileset(tmp_path):
         (("runNumber", "eventNumber"), {}, None),
         (("EventInfoAuxDyn.runNumber", "EventInfoAuxDyn.eventNumber"), {}, None),
         (("unused", "evt"), {}, None),
+        (("evt_run", "evt_event"), {}, None),
         (("r", "n"), {"event_numbers": {"run": "r", "event": "n"}}, None),
         (("r", "n"), {}, lambda events: passed_on(events) | {"run": events.r, "event": events.n}),
     ],
@@ -75,6 +76,33 @@ def test_event_numbers_under_other_names_remove_duplicates(tmp_path, names, samp
     table = BARE | dict(zip(names, (TABLE["run"], TABLE["event"]), strict=True))
     files = [write(tmp_path / f"{start}.root", rows(table, slice(start, start + 700))) for start in (0, 300)]
     assert count({"files": files, **sample}, processor=processor) == KEPT.sum()
+
+
+def test_event_numbers_in_a_record_and_as_floats(tmp_path):
+    numbers = ak.zip({name: TABLE[name].astype(float) for name in ("run", "event")})
+    events = ak.Array(BARE | {"evt": numbers})
+    ak.to_parquet(events[:700], tmp_path / "a.parquet")
+    with uproot.recreate(tmp_path / "b.root") as file:
+        file.mkrntuple("Events", events[300:])
+    assert count(tmp_path) == KEPT.sum()
+
+
+def test_a_file_of_histograms_is_not_taken_for_lost_data(tmp_path):
+    write(tmp_path / "a.root", TABLE)
+    with uproot.recreate(tmp_path / "hists.root") as file:
+        file["h"] = np.histogram([1, 2])
+    with pytest.raises(InputError, match=r"holds no tree. Leave it out"):
+        count(tmp_path, execution={"skip_bad_files": True})
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_resumed_run_sees_an_edit_that_concerns_one_small_file(tmp_path):
+    files = [write(tmp_path / f"{seed}.root", toy_table(3000 - 1000 * seed, seed)) for seed in range(2)]
+    (bad_runs := tmp_path / "bad.json").write_text("[]")
+    config = config_for(files, processor=lambda e: e[~np.isin(np.asarray(e.run), json.loads(bad_runs.read_text()))])
+    run(config, tmp_path / "out", step="extract")
+    bad_runs.write_text("[2]")
+    assert run(config, tmp_path / "out").total == run(config_for(files[0]), tmp_path / "alone").total
 
 
 def test_files_that_each_count_their_events_from_zero_are_not_duplicates(tmp_path):

@@ -10,7 +10,8 @@ import uproot
 from coffea.analysis_tools import Weights
 from flat_files import config_for, in_signal_region, read_parquet, rows, write
 
-from coffea_abcdnn import InputError, Result, Search, combine, limits, measure, run
+from coffea_abcdnn import InputError, Result, Search, combine, extract, limits, measure, run
+from coffea_abcdnn.report.limits import write_limits
 from coffea_abcdnn.workflow.runs import combine_runs
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -202,6 +203,10 @@ def test_a_weights_object_needs_no_config_and_its_noise_is_pruned_and_listed(wit
         ({"pdf": {"per_era": True}}, "is in no Weights"),
         ({"tilt": {"rate": "2%"}}, "both a variation"),
         ({"lumi": {"rate": 1.025}}, "factor or a change"),
+        ({"lumi": {"rate": [0.95, 0.99]}}, "factor or a change"),
+        ({"mu": {"rate": "2%"}}, "another parameter"),
+        ({"sf": {"weight": ["w_up", "w_dn"]}}, "down column first"),
+        ({"sf": {"weight": ["high", "high"]}}, "times the nominal"),
         ({"lumi": {"rate": "2%", "samples": "tpo"}}, "Did you mean 'top'"),
     ],
 )
@@ -235,6 +240,62 @@ def test_systematics_by_era_and_on_one_eras_sample(tmp_path):
         assert rates["prediction"].get("early", 1) == pytest.approx(
             1 - 0.2 * 2500 / 27_500 * (era == "2017"), abs=0.006
         )
+
+
+def test_a_shift_or_a_signal_of_one_era_moves_that_eras_prediction(tmp_path):
+    def processor(batch):
+        early = batch.metadata["year"] == "2017"
+        factor = {"jesUp": 1.1, "jesDown": 0.9}.get(batch.metadata["shift"], 1) if early else 1
+        return {"x": batch.x * factor, "nj": batch.nj, "nb": batch.nb}
+
+    samples = sample(tmp_path, "s", events(20_000, 9, corner=0.15, peak=100), "signal", era="2017", scale=0.05)
+    for seed, era in enumerate(ERAS):
+        samples |= sample(tmp_path, f"d{era}", events(50_000, seed), "data", era=era)
+        samples |= sample(tmp_path, f"top{era}", events(20_000, 5 + seed), "background", era=era, scale=0.5)
+    settings = {"processor": processor, "systematics": {"jes": {"shift": True}}, "validation": {"injection": "s"}}
+    result = run(search(samples, eras=ERAS, **settings), tmp_path / "out")
+    early, late = (
+        each.prediction.variations()["jesUp"].values / each.prediction.values for each in result.fit_inputs().channels
+    )
+    assert early[0] > 1.04
+    assert late == pytest.approx(1)
+    assert result.summary()["injection"]["s"]["recovered"] == pytest.approx(1, abs=0.15)
+
+
+def test_scans_keep_rival_models_apart_and_join_eras_and_jobs(tmp_path):
+    def hypotheses(**signals):
+        samples = {name: {"role": "signal", "scan": True, "scale": 1, **each} for name, each in signals.items()}
+        for seed, era in enumerate(ERAS):
+            samples |= sample(tmp_path, f"d{era}", events(2000, seed), "data", era=era)
+        return {name: len(each["x"]) for name, each in extract(search(samples, eras=ERAS)).signals.items()}
+
+    paths = [f"{model}/M-{mass}" for model in ("zprime", "graviton") for mass in (900, 2018)]
+    paths += [f"years/M{mass}_{year}" for mass in (900, 2018) for year in ("UL17", "2018")]
+    paths += [f"crab/M{mass}/tree_{job}" for mass in (900, 1200) for job in (1, 2)]
+    for seed, path in enumerate(paths):
+        write(tmp_path / f"{path}.parquet", events(10, 10 + seed, peak=90))
+    rivals = hypotheses(z={"files": tmp_path / "zprime"}, g={"files": tmp_path / "graviton"})
+    assert rivals == dict.fromkeys(["z_M-900", "z_M-2018", "g_M-900", "g_M-2018"], 10)
+    years = hypotheses(
+        a={"files": tmp_path / "years/*UL17*", "era": 2017}, b={"files": tmp_path / "years/*_2018*", "era": 2018}
+    )
+    assert years == {"M900": 20, "M2018": 20}
+    assert hypotheses(c={"files": tmp_path / "crab/M*"}) == {"M900": 20, "M1200": 20}
+    fileset = {f"X_M-{mass}": [tmp_path / f"zprime/M-{mass}.parquet"] for mass in (900, 2018)}
+    with pytest.raises(InputError, match="several masses"):
+        hypotheses(x={"fileset": fileset, "scan": False})
+
+
+def test_a_new_fit_takes_the_old_limit_out_of_the_report_and_no_run_counts_twice(tmp_path):
+    data = sample(tmp_path, "data", events(5000, 0), "data")
+    result = run(search(data), output := tmp_path / "out")
+    write_limits(output)
+    assert "95%" in (output / "report.html").read_text()
+    result.write_fit(output / "fit", "x", 2)
+    assert "95%" not in (output / "report.html").read_text()
+    assert not (output / "fit/limits.json").exists()
+    with pytest.raises(InputError, match="given twice"):
+        combine([result, run(search(data) | {"features": ["y"]}, tmp_path / "other")], tmp_path / "both")
 
 
 def test_without_eras_the_categories_share_a_systematic_by_era(tmp_path):

@@ -20,7 +20,7 @@ from coffea_abcdnn.core.columns import RESERVED
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.expressions import Expression
 from coffea_abcdnn.core.intervals import parse_interval
-from coffea_abcdnn.core.nuisance import SIDES, split_side
+from coffea_abcdnn.core.nuisance import SIDES, normalisation, split_side
 from coffea_abcdnn.core.regions import Regions
 
 __all__ = ["AnalysisSettings"]
@@ -209,7 +209,11 @@ class AnalysisSettings(Section):
 
     @model_validator(mode="after")
     def _check_systematics(self) -> Self:
+        taken = {"mu", *(normalisation(name).name for name, sample in self.samples.items() if sample.uncertainty)}
+        taken |= {f"{name}_{era}" for name, each in self.systematics.items() if each.per_era for era in self.eras}
         for name, systematic in self.systematics.items():
+            if name in taken:
+                raise ValueError(f"systematics.{name}: another parameter of the fit has this name.")
             if systematic.shift and self.processor is None:
                 raise ValueError(f"systematics.{name}: a `shift` is applied by the processor, and there is none.")
         return self

@@ -1,6 +1,7 @@
 """The settings of one systematic uncertainty."""
 
 import fnmatch
+import re
 from collections.abc import Sequence
 from typing import Annotated, Self
 
@@ -12,6 +13,7 @@ from coffea_abcdnn.core.nuisance import SIDES, Nuisance, Rate
 
 __all__ = ["Systematic"]
 
+_UP = re.compile(r"(Up|UP|(?<![A-Za-z])up)(?![a-z])")
 _Change = Annotated[Number, Field(gt=-1), in_units({"%": 0.01})]
 
 
@@ -29,7 +31,7 @@ class Systematic(Section):
     def _no_factors(cls, given: object) -> object:
         rate = given.get("rate") if isinstance(given, dict) else None
         changes = rate if isinstance(rate, list | tuple) else [rate]
-        if any(isinstance(change, int | float) and abs(change) >= 1 for change in changes):
+        if any(isinstance(change, int | float) and abs(change) > 0.5 for change in changes):
             raise ValueError(f"`rate: {rate}` could be a factor or a change. Write the change in percent, as 2.5%.")
         return given
 
@@ -37,7 +39,7 @@ class Systematic(Section):
     def _check(self) -> Self:
         if (self.rate is not None) + (self.weight is not None) + self.shift > 1:
             raise ValueError("A systematic is a `rate`, a `weight` or a `shift`, but only one of them.")
-        if self.weight and self.weight[0].lower().endswith("up") and self.weight[1].lower().endswith("down"):
+        if self.weight and _UP.search(self.weight[0]) and not _UP.search(self.weight[1]):
             raise ValueError(f"`weight` lists the down column first: [{self.weight[1]}, {self.weight[0]}].")
         return self
 

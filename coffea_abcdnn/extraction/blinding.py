@@ -14,7 +14,8 @@ from coffea_abcdnn.extraction.observables import Observables
 
 __all__ = ["Fingerprints", "Opening", "order_of_magnitude"]
 
-_MOST_FINGERPRINTS = 500_000  # of one sample; they travel to every worker
+_MOST_FINGERPRINTS = 300_000  # of one sample; they travel to every worker
+_LEAST_PAIRS, _ALIKE = 12, 0.9  # So many unrelated pairs are so strongly correlated once in 10⁴ or less.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Opening:
 
     def chosen(self, table: Columns) -> Array:
         """A mask of the events to unblind. `table` must have their identity."""
-        chosen = row_hashes(table[name] for name in IDENTITY) / 2.0**64 <= self.fraction
+        # Not the luminosity block: a file's rank may stand in for it, and that changes when files are added.
+        chosen = row_hashes([table["run"], table["event"]]) / 2.0**64 <= self.fraction
         if self.selection:
             # A blind event must not even raise an error.
             chosen &= np.all([np.isfinite(values) for values in table.values()], axis=0)
@@ -54,7 +56,9 @@ class Fingerprints:
         sample: That sample's name.
         names: The columns that are hashed.
         values: The distinct hashes of these columns.
-        numbered: The hashes of these columns and the event's number.
+        numbers: The sorted hashes of the events' identities.
+        wholes: For each of those, the hash of its values.
+        firsts: And its value in the first column.
         size: The number of events.
         coincidences: The number of pairs of them that have equal values.
     """
@@ -62,7 +66,9 @@ class Fingerprints:
     sample: str
     names: tuple[str, ...]
     values: Array
-    numbered: Array
+    numbers: Array
+    wholes: Array
+    firsts: Array
     size: int
     coincidences: float
 
@@ -71,9 +77,9 @@ class Fingerprints:
         table = concatenate({name: each[name] for name in (*names, *IDENTITY)} for each in tables)
         table = take(table, slice(None, None, 1 + length(table) // _MOST_FINGERPRINTS))
         values, coincidences = _distinct(table, names)
-        return cls(
-            sample, names, values, np.unique(_hashes(table, (*names, "run", "event"))), length(table), coincidences
-        )
+        numbers, order = np.unique(_hashes(table, IDENTITY), return_index=True)
+        wholes, firsts = _hashes(table, names)[order], table[names[0]][order]
+        return cls(sample, names, values, numbers, wholes, firsts, length(table), coincidences)
 
     def check(self, blind: Mapping[str, Array], *, numbered: bool) -> None:
         """Refuse data whose `blind` events are also the sample's. They are `numbered` if their identity is real."""
@@ -84,8 +90,13 @@ class Fingerprints:
         # Values also agree by chance, about as often between the two sets as within them.
         chance = 2 * (self.coincidences + coincidences + 3) / (self.size**2 + size**2) * self.size * size
         shared = _count_in(values, self.values) > 3 * chance + 5 * math.sqrt(chance) + 2
-        if numbered and self.coincidences < 0.01 * self.size:
-            shared |= _count_in(_hashes(blind, (*self.names, "run", "event")), self.numbered) > 0
+        if numbered:
+            places = np.searchsorted(self.numbers, numbers := _hashes(blind, IDENTITY)).clip(max=len(self.numbers) - 1)
+            rows = np.flatnonzero(self.numbers[places] == numbers)
+            equal = self.wholes[places[rows]] == _hashes(take(blind, rows), self.names)
+            shared |= bool(equal.any()) and self.coincidences < 0.01 * self.size
+            # A recalibrated copy has the same numbers and nearly the same values. Numbers alone prove nothing.
+            shared |= _rank_correlation(self.firsts[places[rows]], blind[self.names[0]][rows]) > _ALIKE
         if shared:
             raise InputError(f"The sample {self.sample!r} holds blind events of the data: it would unblind them.")
 
@@ -105,6 +116,13 @@ def _hashes(table: Mapping[str, Array], names: Iterable[str]) -> Array:
 def _distinct(table: Mapping[str, Array], names: Iterable[str]) -> tuple[Array, float]:
     values, counts = np.unique(_hashes(table, names), return_counts=True)
     return values, float(counts @ (counts - 1.0) / 2)
+
+
+def _rank_correlation(first: Array, second: Array) -> float:
+    if len(first) < _LEAST_PAIRS:
+        return 0.0
+    ranks = [np.unique(values, return_inverse=True)[1] for values in (first, second)]
+    return float(np.corrcoef(ranks).flat[1]) if min(each.max() for each in ranks) >= _LEAST_PAIRS / 2 else 0.0
 
 
 def _count_in(values: Array, ordered: Array) -> int:

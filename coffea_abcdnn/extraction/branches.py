@@ -12,6 +12,7 @@ from coffea_abcdnn.core.errors import InputError, suggest
 
 __all__ = ["Branches", "ColumnNames", "tree_columns"]
 
+_RECORD = r"(EventInfo(AuxDyn|Aux)?|evt|event|header)"
 _ALIASES = dict(
     zip(IDENTITY, (r"run", r"lumi(nosity)?(block|sec|section)?|ls|lbn", r"event|evt"), strict=True),
 )
@@ -40,7 +41,7 @@ class ColumnNames:
         """The columns that hold the run, luminosity block and event numbers, under any of their usual names."""
         found = {}
         for key, alias in _ALIASES.items():
-            pattern = re.compile(rf"(EventInfo(AuxDyn|Aux)?\.)?({alias})_?(number|num|nr|no|id)?", re.IGNORECASE)
+            pattern = re.compile(rf"({_RECORD}[._/])?({alias})_?(number|num|nr|no|id)?(\.0)?", re.IGNORECASE)
             candidates = sorted(filter(pattern.fullmatch, self.names), key=lambda name: name != key)
             if column := next(filter(is_integer, candidates), None):
                 found[key] = column
@@ -80,9 +81,12 @@ class Branches(Mapping[str, Any]):
 def tree_columns(tree: Any) -> ColumnNames:
     """Of a TTree or an RNTuple."""
     if hasattr(tree, "field_names"):  # An RNTuple takes a time quadratic in its width to list its keys.
-        return ColumnNames(
-            field.field_name for at, field in enumerate(tree.field_records) if field.parent_field_id == at
+        fields = tree.field_records
+        tops = {at: field.field_name for at, field in enumerate(fields) if field.parent_field_id == at}
+        members = (
+            f for at, f in enumerate(fields) if at not in tops and f.parent_field_id in tops and f.field_name != "_0"
         )
+        return ColumnNames([*tops.values(), *(f"{tops[each.parent_field_id]}.{each.field_name}" for each in members)])
     return ColumnNames([*tree.keys(full_paths=False), *tree.keys()])
 
 

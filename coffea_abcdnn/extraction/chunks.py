@@ -89,7 +89,11 @@ def read_chunk(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | Un
 
 def identity(events: Any) -> Columns:
     """The three columns that name each event, in the types that tables hold them in."""
-    return {name: np.asarray(flat(events[name], name)).astype(kind) for name, kind in _IDENTITY_TYPES.items()}
+    numbers = {name: np.asarray(flat(events[name], name)) for name in IDENTITY}
+    for name, values in numbers.items():
+        if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
+            raise InputError(f"The column for {name!r} does not hold whole numbers. Set the sample's `event_numbers`.")
+    return {name: numbers[name].astype(kind) for name, kind in _IDENTITY_TYPES.items()}
 
 
 def _attempt(function: Callable[[ak.Array, Chunk], R], chunk: Chunk) -> R | UnreadableFile:

@@ -1,6 +1,7 @@
 """Lists of datasets that would count events twice, or scale them to the wrong luminosity."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
 __all__ = ["check_cross_sections", "check_eras", "check_files"]
 
 _SAME_PROCESS = re.compile(
-    r"([-_]?(ext\d*|(?<!\d)20[123]\d(?!\d)|UL\d\d|(pre|post)?(VFP|APV|EE|BPix)))+(?![a-z])", re.IGNORECASE
+    r"([-_]?(ext\d*|v\d+|(?<!\d)20[123]\d|(?<=_)[12]\d$|mc\d\d[a-f]?|(UL|Spring|Summer|Fall|Autumn|Winter)\d\d"
+    r"|(pre|post)?(VFP|APV|EE|BPix)))+(?![a-z\d])",
+    re.IGNORECASE,
 )
 """The parts of a dataset's name in which further samples of one process differ."""
 
@@ -28,9 +31,9 @@ def check_eras(datasets: Sequence["Dataset"], config: AnalysisSettings) -> None:
             raise InputError(f"The year {dataset.era!r} of {dataset.name!r} is not in `eras`. {hint}")
     if empty := config.eras.keys() - {dataset.era for dataset in datasets if dataset.role == "data"}:
         raise InputError(f"The era {min(empty)!r} has no data.")
-    years = sorted(
-        {each.known.year for each in datasets if each.xsec and each.known.year and not each.settings.has_scale}
-    )
+    dated = [each for each in datasets if each.xsec and each.known.year]
+    counts = Counter(sample for sample, _ in {(each.sample, each.known.year) for each in dated})
+    years = sorted({str(each.known.year) for each in dated if not _is_a_share(each, counts[each.sample])})
     if len(years) > 1 and not config.eras:
         raise InputError(
             f"Simulation of {' and '.join(years)} would each be scaled to the whole `luminosity`. "
@@ -50,17 +53,24 @@ def check_cross_sections(datasets: Sequence["Dataset"], config: AnalysisSettings
             raise InputError(
                 f"{dataset.name!r} has an xsec of {dataset.xsec:g} pb: it must be positive, with a `luminosity` (1/pb)."
             )
-        original = "" if dataset.settings.xsec else _SAME_PROCESS.sub("", dataset.name)
-        other = seen.setdefault((dataset.sample, dataset.process, dataset.era, dataset.xsec, original), dataset)
+        known, name = dataset.known, _SAME_PROCESS.sub("", dataset.name)
+        process = "" if dataset.settings.xsec else (known.sample, known.part) if known.sample else name
+        other = seen.setdefault((dataset.sample, dataset.process, dataset.era, dataset.xsec, process), dataset)
         if other is not dataset and dataset.settings.xsec:
             raise InputError(
                 f"Sample {dataset.sample!r} has one `xsec` for several datasets. Give each its own, in the fileset."
             )
-        if other is not dataset and not dataset.settings.has_scale:
+        if other is not dataset and not _is_a_share(dataset, 2):
             raise InputError(
                 f"{other.name!r} and {dataset.name!r} would each get the whole xsec. "
-                "Make them one dataset, or give each its `year` and use `eras`."
+                "Make them one dataset, or give each its `year` and use `eras`. If they are different processes, "
+                "make each a sample."
             )
+
+
+def _is_a_share(dataset: "Dataset", count: int) -> bool:
+    """Whether its `scale` can be its share of a luminosity among `count` datasets, and is no K-factor."""
+    return dataset.settings.scale < 1 and dataset.settings.scale * count <= 1.01
 
 
 def check_files(datasets: Sequence["Dataset"]) -> None:

@@ -1,12 +1,10 @@
 """From the config's samples to datasets: checked files with one role, era and normalisation."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.config.reading import explain
@@ -15,9 +13,10 @@ from coffea_abcdnn.config.systematics import Systematic
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import SIDES
 from coffea_abcdnn.extraction.consistency import check_cross_sections, check_eras, check_files
-from coffea_abcdnn.extraction.files import GENERATOR_WEIGHTS, InputFile, Request, UnreadableFile, inspect
+from coffea_abcdnn.extraction.files import FINAL_WEIGHTS, GENERATOR_WEIGHTS, InputFile, Request, UnreadableFile, inspect
 from coffea_abcdnn.extraction.listing import ListedFile, listed_datasets
 from coffea_abcdnn.extraction.pool import Pool
+from coffea_abcdnn.extraction.scans import check_one_mass, scan_datasets, scan_point, with_distinct_scans
 
 __all__ = ["Dataset", "FilesetMetadata", "file_ranks", "find_datasets", "list_datasets", "requests", "shifted_datasets"]
 
@@ -35,6 +34,13 @@ class FilesetMetadata(BaseModel):
     sum_genweights: float | None = Field(None, allow_inf_nan=False)
     year: str | None = None
     sample: str | None = None
+    part: str | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_text(cls, given: Any) -> Any:
+        text = given if isinstance(given, bool | int | float) else str(given).strip()
+        return None if text in ("", "None", "null") else text
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class Dataset:
 
 def list_datasets(config: AnalysisSettings) -> list[Dataset]:
     """Expand globs and filesets. No file is opened."""
-    datasets = [dataset for name in config.samples for dataset in _listed(name, config)]
+    datasets = with_distinct_scans([dataset for name in config.samples for dataset in _listed(name, config)])
     if not any(dataset.role == "data" for dataset in datasets):
         raise InputError("No sample has `role: data`.")
     check_eras(datasets, config)
@@ -159,7 +165,7 @@ def file_ranks(datasets: Sequence[Dataset]) -> dict[tuple[str, str], dict[tuple[
 def requests(dataset: Dataset, columns: tuple[str, ...] | None) -> list[Request]:
     """How to read each file of a dataset, which must have these `columns`, if any are given."""
     sample, schema = dataset.settings, dataset.settings.schema_name
-    usual = (*GENERATOR_WEIGHTS, "weight") if dataset.simulated or dataset.xsec else ("weight",)
+    usual = (*GENERATOR_WEIGHTS, *FINAL_WEIGHTS) if dataset.simulated or dataset.xsec else FINAL_WEIGHTS
     name = schema.__name__ if isinstance(schema, type) else schema
     return [Request(file, name, sample.weight, usual, sample.event_numbers, columns) for file in dataset.listed]
 
@@ -168,7 +174,9 @@ def _listed(name: str, config: AnalysisSettings) -> Iterator[Dataset]:
     sample = config.samples[name]
     entries = listed_datasets(name, sample, config.folder)
     if sample.scan and sample.fileset is None:
-        entries = _one_for_each_file(entries[name][0])
+        entries = scan_datasets(entries[name][0])
+    elif sample.role == "signal" and not (sample.scan or sample.hypothesis):
+        check_one_mass(name, entries)
     try:
         known = {key: FilesetMetadata.model_validate(metadata) for key, (_, metadata) in entries.items()}
     except ValidationError as error:
@@ -181,25 +189,10 @@ def _listed(name: str, config: AnalysisSettings) -> Iterator[Dataset]:
         metadata = {**({"era": era, "year": era} if era else {}), **given}
         metadata |= {"isMC": is_mc, "role": role, "shift": sample.shift, "dataset": key, "sample": name}
         metadata |= {} if sample.mixed_set is None else {"mixed_set": sample.mixed_set}
-        process = _scan_point(key, known) if sample.scan else sample.hypothesis or name
+        process = scan_point(key, era or known[key].year) if sample.scan else sample.hypothesis or name
         if sample.part_of:
             process = getattr(config.samples.get(sample.part_of), "hypothesis", None) or sample.part_of
         yield Dataset(name, key, process, role, sample, known[key], era, xsec, metadata, files)
-
-
-def _one_for_each_file(files: list[ListedFile]) -> dict[str, tuple[list[ListedFile], dict[str, Any]]]:
-    """Each named by the part of its path that the others do not share."""
-    paths = [PurePosixPath(file.url.partition("?")[0]) for file in files]
-    for names in ([path.stem for path in paths], [path.parent.name for path in paths], [file.tree for file in files]):
-        if len(set(names)) == len(files):
-            return {str(name): ([file], {}) for name, file in zip(names, files, strict=True)}
-    raise InputError(f"`scan` needs one file for each signal, but several are called {paths[0].name}. Use a fileset.")
-
-
-def _scan_point(key: str, known: Mapping[str, FilesetMetadata]) -> str:
-    """A dataset's name without its year, so that the years of one signal are joined."""
-    year = known[key].year
-    return (re.sub(rf"[-_]?(?<!\d){re.escape(year)}(?!.*{re.escape(year)})(?!\d)", "", key) if year else key) or key
 
 
 def _role(name: str, sample: Sample, known: Mapping[str, FilesetMetadata]) -> Role:

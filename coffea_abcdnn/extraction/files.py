@@ -14,6 +14,7 @@ from coffea_abcdnn.extraction.listing import MAGIC, ListedFile
 from coffea_abcdnn.storage import filesystem
 
 __all__ = [
+    "FINAL_WEIGHTS",
     "GENERATOR_WEIGHTS",
     "SKIM_FACTOR",
     "InputFile",
@@ -29,6 +30,13 @@ GENERATOR_WEIGHTS = ("genWeight", "EventInfo.mcEventWeights")
 SKIM_FACTOR = "skimRescaleGenWeight"
 """PocketCoffea's ratio of Σw before a skim to Σw after it, for each event."""
 
+FINAL_WEIGHTS = ("weight", "weight.0")
+"""Weights that may already be scaled to the luminosity."""
+
+_RECORDS = {  # NanoAOD's and AnalysisTop's: the branches with Σw and with the count, and the weights that they are for
+    "Runs": ("genEventSumw", "genEventCount", ("genWeight",)),
+    "sumWeights": ("totalEventsWeighted", "totalEvents", ("weight_mc",)),
+}
 _ENDS = 65536
 _MAX_PASSES = 8
 _CHANGES = ("mtime", "created", "ino", "ETag", "LastModified", "Last-Modified", "updated")
@@ -80,7 +88,9 @@ class InputFile:
         identity: The columns that hold the run, luminosity block and event numbers, as far as it has them.
         ends: A hash of its size and its two ends, which copies share.
         stamp: What the file system says of its last change.
-        recorded_sum: Σ genWeight before any skim, from a NanoAOD file's Runs tree.
+        recorded_sum: Σw before any skim, if the file records it.
+        recorded_for: The weight columns that this is the sum for.
+        rescaled: Whether its events carry `SKIM_FACTOR`.
         skimmed: Whether the file shows that events were removed from it.
         least_chunk: The fewest entries that are worth a task.
     """
@@ -95,6 +105,8 @@ class InputFile:
     ends: str = ""
     stamp: str = ""
     recorded_sum: float | None = None
+    recorded_for: tuple[str, ...] = ()
+    rescaled: bool = False
     skimmed: bool = False
     least_chunk: int = 1
 
@@ -138,13 +150,16 @@ def _inspect_root(request: Request) -> InputFile:
         tree = file[name]
 
         def is_integer(column: str) -> bool:
-            return bool(re.fullmatch(r"(std::)?u?int\d+_t", tree[column].typename))
+            return bool(re.fullmatch(r"(std::)?u?int\d+_t|double", tree[column].typename))
 
         found = described(request, name, tree.num_entries, tree_columns(tree), is_integer)
-        if "Runs" not in file or (total := _runs_sum(file["Runs"], "genEventSumw")) is None:
-            return found
-        count = _runs_sum(file["Runs"], "genEventCount")
-        return replace(found, recorded_sum=total, skimmed=found.skimmed or count != found.entries)
+        folder = name.rpartition("/")[0]
+        for record, (sum_branch, count_branch, weights) in _RECORDS.items():
+            for path in dict.fromkeys([f"{folder}/{record}".lstrip("/"), record]):
+                if path in file and (total := _runs_sum(file[path], sum_branch)) is not None:
+                    skimmed = found.skimmed or _runs_sum(file[path], count_branch) != found.entries
+                    return replace(found, recorded_sum=total, recorded_for=weights, skimmed=skimmed)
+        return found
 
 
 def _inspect_parquet(request: Request) -> InputFile:
@@ -152,8 +167,14 @@ def _inspect_parquet(request: Request) -> InputFile:
 
     with open_parquet(request.listed.url) as file:
         types, rows = {field.name: str(field.type) for field in file.schema_arrow}, file.metadata.num_rows
+        notes = file.metadata.metadata or {}
         largest = max((file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)), default=0)
-    found = described(request, None, rows, ColumnNames(types), lambda name: types[name].startswith(("int", "uint")))
+    found = described(
+        request, None, rows, ColumnNames(types), lambda name: types[name].startswith(("int", "uint", "double"))
+    )
+    if isinstance(recorded := notes.get(b"sum_genw_presel"), bytes) and re.fullmatch(rb"[-+.\deE]+", recorded):
+        # HiggsDNA's. Its `weight` is genWeight times scale factors.
+        found = replace(found, recorded_sum=float(recorded), recorded_for=("genWeight", "weight"), skimmed=True)
     # Every chunk decodes its whole row group, so a group is cut into few chunks.
     return replace(found, least_chunk=largest // _MAX_PASSES)
 
@@ -171,7 +192,8 @@ def described(
     weight = request.weight or next(filter(columns.find, request.usual_weights), None)
     schema = None if by_name else request.schema or _usual_schema(tree, columns)
     ranges = request.listed.ranges(entries)
-    return InputFile(url, tree, schema, ranges, entries, weight, identity, skimmed=SKIM_FACTOR in columns.names)
+    rescaled = SKIM_FACTOR in columns.names
+    return InputFile(url, tree, schema, ranges, entries, weight, identity, rescaled=rescaled, skimmed=rescaled)
 
 
 def _runs_sum(runs: Any, name: str) -> float | None:
@@ -183,10 +205,12 @@ def _runs_sum(runs: Any, name: str) -> float | None:
 
 def _tree_name(file: Any, listed: ListedFile) -> str:
     trees: list[str] = file.keys(cycle=False, filter_classname=["TTree", "TNtuple*", "*RNTuple"])
+    if not trees and file.keys():  # This is no damage, so it must not count as lost events.
+        raise InputError(f"{listed.url} holds no tree. Leave it out of the sample, with a glob.")
     if not trees:
         raise OSError("it holds no tree")
     usual = next((name for name in ("Events", "CollectionTree") if name in trees), "Events" if trees[1:] else trees[0])
-    if (wanted := listed.tree or usual) not in trees:
+    if (wanted := (listed.tree or usual).partition(";")[0]) not in trees:
         raise InputError(f"{listed.url} has no tree {wanted!r}; set the sample's `tree`. {suggest(wanted, trees)}")
     return wanted
 

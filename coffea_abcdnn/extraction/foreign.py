@@ -117,4 +117,5 @@ def _column(events: Any, name: str) -> Any:
 
 
 def _is_integer(events: Any, name: str) -> bool:
-    return "int" in getattr(_column(events, name).layout.form, "primitive", "")
+    kind = getattr(_column(events, name).layout.form, "primitive", "")
+    return "int" in kind or kind == "float64"

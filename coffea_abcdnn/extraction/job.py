@@ -3,7 +3,7 @@
 import itertools
 import logging
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from coffea_abcdnn.extraction.listing import locate
 from coffea_abcdnn.extraction.observables import Observables
 from coffea_abcdnn.extraction.pool import Pool, WorkersDied
 from coffea_abcdnn.extraction.processor import UserProcessor
-from coffea_abcdnn.extraction.shipping import UserCode
+from coffea_abcdnn.extraction.shipping import UserCode, file_stamp, opened_files
 from coffea_abcdnn.extraction.steps import SavedValues, Steps, code_digest
 
 __all__ = ["Job"]
@@ -179,8 +179,8 @@ class Job:
         missing = list(itertools.compress(tasks, (key not in saved for key in keys)))
         computed = self.pool.map(work, missing, label)
         for key, task in zip(keys, tasks, strict=True):
-            if key in saved and (values := self._checkpoints.load(key)):
-                yield values[0]
+            if key in saved and (values := self._checkpoints.load(key)) and _is_current(values[0][1]):
+                yield values[0][0]
                 continue
             self.steps.mark_redone()
             (sent,) = list(self.pool.map(work, [task])) if key in saved else [next(computed)]
@@ -188,9 +188,9 @@ class Job:
                 yield sent
             elif sent:
                 SavedValues.save(self._checkpoints.url(key), sent[0])
-                yield sent[0]
+                yield sent[0][0]
             elif values := self._checkpoints.load(key):
-                yield values[0]
+                yield values[0][0]
             else:
                 raise InputError(f"What the workers wrote to {self.storage} is not there: all must share that storage.")
         list(computed)
@@ -201,18 +201,24 @@ class Job:
         by_length = sorted(saved, key=lambda key: (chunks[key].stop - chunks[key].start, -chunks[key].start, key))
         probes = list({chunks[key].dataset: key for key in by_length}.values())
         again = self.pool.map(partial(read_chunk, function), [chunks[key] for key in probes])
-        if [digest([result]) for result in again] == [digest(self._checkpoints.load(key)) for key in probes]:
+        stored = [self._checkpoints.load(key) for key in probes]
+        same = [each and digest(result) == digest(each[0][0]) for result, each in zip(again, stored, strict=True)]
+        if all(same) and all(_is_current(each[0][1]) for each in stored):
             return saved
         log.info("The processor's results have changed since the unfinished run, so all files are read again.")
         self._checkpoints.clear()
         return set()
 
 
-def _read_and_save(function: ChunkFunction[R], task: tuple[Chunk, str | None]) -> list[R] | UnreadableFile:
-    """The result as a list of one, or an empty list once it is saved at the task's URL."""
+def _is_current(stamps: Mapping[str, list[int]]) -> bool:
+    return all(file_stamp(path) == stamp for path, stamp in stamps.items())
+
+
+def _read_and_save(function: ChunkFunction[R], task: tuple[Chunk, str | None]) -> list[tuple[R, Any]] | UnreadableFile:
+    """The result and the files that the processor read, as a list of one; or none, once saved at the task's URL."""
     chunk, url = task
     result = read_chunk(function, chunk)
     if isinstance(result, UnreadableFile):
         return result
-    SavedValues.save(url, result)
-    return [] if url else [result]
+    SavedValues.save(url, checkpoint := (result, opened_files(but=chunk.file.url)))
+    return [] if url else [checkpoint]

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from coffea_abcdnn.config.base import Text
 from coffea_abcdnn.config.reading import explain
 from coffea_abcdnn.config.samples import Sample
 from coffea_abcdnn.core.errors import InputError, suggest
@@ -24,6 +25,7 @@ MAGIC = (b"root", b"PAR1")
 """The first bytes of a ROOT and of a Parquet file."""
 
 _EVENT_FILE = re.compile(r"\.(root|parquet|parq|pq)(\.\d+)?$", re.IGNORECASE)
+_HIDDEN = re.compile(r"\.|_(metadata|common_metadata|temporary)$")  # The last are the notes of a Parquet writer.
 _FRIEND = re.compile(r"/friends/[^/]+-[0-9a-f]{8}/")
 
 
@@ -56,7 +58,7 @@ class _FileSpec(BaseModel):
 
 
 class _DatasetSpec(BaseModel):
-    files: list[str] | dict[str, str | _FileSpec | None] = Field(min_length=1)
+    files: list[Text] | dict[Text, str | _FileSpec | None] = Field(min_length=1)
     treename: str | None = None
     metadata: dict[str, Any] | None = None
 
@@ -165,9 +167,11 @@ def _in_folder(top: Path) -> list[str]:
         subfolders[:] = [
             name
             for name in subfolders
-            if name[0] not in "._" and not _FRIEND.search(f"{folder}/{name}/") and not Path(folder, name, WORK).is_dir()
+            if not _HIDDEN.match(name)
+            and not _FRIEND.search(f"{folder}/{name}/")
+            and not Path(folder, name, WORK).is_dir()
         ]
-        paths = (Path(folder, name) for name in names if name[0] not in "._")
+        paths = (Path(folder, name) for name in names if not _HIDDEN.match(name))
         found += [str(path) for path in paths if _EVENT_FILE.search(path.name) or _starts_like_events(path)]
     return _without_failed_jobs(found, str(top))
 

@@ -58,7 +58,7 @@ class SavedModel:
 
     @cached_property
     def _model(self) -> Callable[[Array], Any]:
-        return self._load(self._content)
+        return self._load(self._content, self._inputs)
 
 
 class Observables:
@@ -86,7 +86,7 @@ def _call(function: UserCode, name: str, table: Columns) -> Any:
         return function.instance(table)
 
 
-def _onnx(content: bytes) -> Callable[[Array], Any]:
+def _onnx(content: bytes, names: list[str]) -> Callable[[Array], Any]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -106,13 +106,13 @@ def _torch(module: Any) -> Callable[[Array], Any]:
     return torch.no_grad()(lambda inputs: module(torch.from_numpy(inputs)).numpy())
 
 
-def _torch_program(content: bytes) -> Callable[[Array], Any]:
+def _torch_program(content: bytes, names: list[str]) -> Callable[[Array], Any]:
     import torch
 
     return _torch(torch.export.load(io.BytesIO(content)).module())
 
 
-def _torch_module(content: bytes) -> Callable[[Array], Any]:
+def _torch_module(content: bytes, names: list[str]) -> Callable[[Array], Any]:
     import torch
 
     with warnings.catch_warnings():
@@ -123,13 +123,19 @@ def _torch_module(content: bytes) -> Callable[[Array], Any]:
     return _torch(module.eval())
 
 
-def _scikit_learn(content: bytes) -> Callable[[Array], Any]:
+def _scikit_learn(content: bytes, names: list[str]) -> Callable[[Array], Any]:
     import joblib
 
     model = joblib.load(io.BytesIO(content))
     methods = (getattr(model, name, None) for name in ("predict_proba", "decision_function", "predict"))
     predict: Callable[[Array], Any] = next(filter(None, methods))
-    return predict
+    if (fitted := list(getattr(model, "feature_names_in_", ()))) == []:
+        return predict
+    import pandas
+
+    # A model that knows its columns by name gets them in its own order.
+    order = fitted if set(fitted) == set(names) else names
+    return lambda inputs: predict(pandas.DataFrame(inputs[:, [names.index(name) for name in order]], columns=fitted))
 
 
 _LOADERS = {

@@ -7,6 +7,7 @@ in order, so that it can be saved at once and no worker holds more than its own.
 import itertools
 import logging
 import pickle
+import re
 import tempfile
 import uuid
 import warnings
@@ -48,7 +49,7 @@ class Pool:
     remote = False
 
     def __init__(self) -> None:
-        self._warned: set[_Warning] = set()
+        self._warned: set[object] = set()
 
     @property
     def workers(self) -> int:
@@ -63,9 +64,11 @@ class Pool:
         total = len(items) if isinstance(items, Sized) else 0
         with progress(label) as advance:
             for done, (result, raised) in enumerate(self._results(partial(_noting_warnings, function), items), 1):
-                for warning in sorted(raised - self._warned, key=str):
-                    self._warned.add(warning)
-                    warnings.warn_explicit(*warning)
+                for message, category, file, line in sorted(raised, key=str):
+                    # Its numbers, such as an entry's, do not make it another warning.
+                    if (kind := (re.sub(r"\d+", "", message), file, line)) not in self._warned:
+                        self._warned.add(kind)
+                        warnings.warn_explicit(message, category, file, line)
                 advance(done / total if total else 0)
                 yield result
 

@@ -22,6 +22,8 @@ Tables = Mapping[tuple[str, str, str | None], Columns]
 """Normalised events by `Dataset.key`, for the nominal datasets and their shifted passes."""
 
 _LARGEST_CHANGE = 5.0  # of a dataset's Σ|w| in a variation
+_ONE_SIDED = 1.1  # Two sides that both change it by more, and the same way, are not about this nominal.
+_LEAST_NEGATIVE = 5
 
 
 def joined_process(datasets: Sequence[Dataset], tables: Tables, config: AnalysisSettings) -> tuple[Columns, Variations]:
@@ -64,7 +66,9 @@ def check_systematics(datasets: Sequence[Dataset], tables: Tables, config: Analy
                         f"systematics.{name}: the processor returns the nominal events for "
                         f'events.metadata["shift"] = {name + side!r}. It must apply the shift.'
                     )
-        elif not systematic.factors and not any(varied_weight(f"{name}Up") in tables[each.key] for each in varied):
+        elif not systematic.factors and not any(
+            varied_weight(name + side) in tables[each.key] for each in varied for side in SIDES
+        ):
             raise InputError(f"systematics.{name} has no `rate`, `weight` or `shift`, and is in no Weights object.")
 
 
@@ -112,12 +116,15 @@ def _varied_weights(name: str, systematic: Systematic | None, dataset: Dataset, 
         rate = systematic and systematic.factors
         factors = (rate.down, rate.up) if rate else (1, 1)
         return {key: (nominal * factor).astype(np.float32) for key, factor in zip(columns, factors, strict=True)}
-    for column in columns if systematic.weight else ():
-        size, expected = abs(table[column]).sum(), abs(nominal).sum()
-        lost_signs = (nominal < 0).sum() >= _LARGEST_CHANGE and not (table[column] < 0).any()
-        if lost_signs or not expected / _LARGEST_CHANGE <= size <= expected * _LARGEST_CHANGE:
+    # A Weights object may have one side alone.
+    varied = {column: table.get(column, nominal.astype(np.float32)) for column in columns}
+    if systematic.weight and (expected := abs(nominal).sum()):
+        low, high = sorted(abs(values).sum() / expected for values in varied.values())
+        lost_signs = (nominal < 0).sum() >= _LEAST_NEGATIVE and any((values >= 0).all() for values in varied.values())
+        if lost_signs or low > _ONE_SIDED or high < 1 / _ONE_SIDED or high > _LARGEST_CHANGE * max(low, 1):
             raise InputError(
-                f"systematics.{name}: in {dataset.name!r} its weights are unlike the nominal ones. "
-                "Each column is the whole event weight, not a factor on it."
+                f"systematics.{name}: in {dataset.name!r} its weights are {low:.2f} and {high:.2f} times the nominal "
+                "one. Each column is the whole event weight, not a factor on it. If the nominal is the wrong column, "
+                "name the sample's `weight`."
             )
-    return {column: table[column] for column in columns}
+    return varied

@@ -128,7 +128,7 @@ def category_index(table: Columns, categories: Sequence[str], checked: Array) ->
 
 def _numbers(returned: Columns, own: Columns, chunk: Chunk) -> tuple[Columns, bool]:
     """The events' identity, and whether it is real. A processor can supply it from columns of any name."""
-    if "event" not in returned or returned["event"].dtype.kind == "f":
+    if "event" not in returned or returned["event"].dtype == np.float32:
         return own, bool(chunk.file.identity)
     given = {name: returned[name] for name in IDENTITY if name in returned}
     if all(np.array_equal(values, own[name]) for name, values in given.items()):

@@ -1,8 +1,10 @@
 """The user's code as bytes that a worker can load without the user's files."""
 
+import contextvars
 import functools
 import importlib
 import io
+import os
 import pickle
 import site
 import sys
@@ -19,7 +21,7 @@ import cloudpickle
 from coffea_abcdnn.core.digest import digest
 from coffea_abcdnn.core.errors import InputError, suggest
 
-__all__ = ["UserCode", "user_errors"]
+__all__ = ["UserCode", "file_stamp", "opened_files", "user_errors"]
 
 _PACKAGE = Path(__file__).parents[1]
 _MODULE = "_abcdnn_processor"
@@ -27,6 +29,8 @@ _CACHED = type(functools.cache(print))
 
 _imported_for_user: set[str] = set()
 _loaded: set[str] = set()
+_opened: set[str] = set()
+_in_user_code = contextvars.ContextVar("in_user_code", default=False)
 
 
 class UserCode:
@@ -38,7 +42,7 @@ class UserCode:
         what: What the object is, for messages.
 
     Attributes:
-        source: A hash of those modules' files. It cannot cover all that the code reads.
+        source: A hash of those modules' files, and of those that they opened as they loaded.
     """
 
     def __init__(self, given: Any, folder: Path, what: str) -> None:
@@ -83,7 +87,10 @@ class UserCode:
             for each in new:
                 cloudpickle.unregister_pickle_by_value(each)
         files = {_file(each) for each in (module, *own)}
-        self._pickled, self.source = pickled.getvalue(), digest({f.read_bytes() for f in files if f and f.is_file()})
+        self._pickled, self.source = (
+            pickled.getvalue(),
+            digest({f.read_bytes() for f in files if f and f.is_file()}, opened_files()),
+        )
 
 
 @contextmanager
@@ -107,17 +114,45 @@ def user_errors(context: str) -> Iterator[None]:
 def _noting_imports() -> Iterator[None]:
     """Note which of the user's modules get imported. They leave no bytecode, which a quick edit would not outdate."""
     before, setting, sys.dont_write_bytecode = set(sys.modules), sys.dont_write_bytecode, True
+    _watch_files()
+    outer = _in_user_code.set(True)
     try:
         yield
     finally:
+        _in_user_code.reset(outer)
         sys.dont_write_bytecode = setting
         for name in sys.modules.keys() - before:
             if (file := _file(sys.modules.get(name))) and file.suffix == ".py" and not _installed(file):
                 _imported_for_user.add(name)
 
 
+def opened_files(but: str = "") -> dict[str, list[int]]:
+    """The `file_stamp` of each file that the user's Python code has read in this process and run, `but` for one."""
+    _opened.discard(but)
+    return {path: stamp for path in sorted(_opened) if (stamp := file_stamp(path))}
+
+
+def file_stamp(path: str) -> list[int]:
+    """What changes with a file's content. It is empty if there is no such file."""
+    return (
+        [(status := Path(path).stat()).st_size, status.st_mtime_ns, status.st_ctime_ns] if Path(path).is_file() else []
+    )
+
+
+@functools.cache
+def _watch_files() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and _in_user_code.get() and not isinstance(arguments[0], int):
+            path, writes = Path(os.fsdecode(arguments[0])).absolute(), arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if not (writes or path.parts[1:2] in (("proc",), ("sys",)) or path.suffix == ".pyc" or _installed(path)):
+                _opened.add(str(path))
+
+    sys.addaudithook(note)
+
+
 def _forget_user_modules() -> None:
     """So that the next import sees the latest edits, to them and to the files that they read."""
+    _opened.clear()
     while _imported_for_user:
         sys.modules.pop(_imported_for_user.pop(), None)
     importlib.invalidate_caches()

@@ -12,12 +12,12 @@ from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, is_weight
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.extraction.chunks import Chunk
 from coffea_abcdnn.extraction.datasets import Dataset
-from coffea_abcdnn.extraction.files import GENERATOR_WEIGHTS, SKIM_FACTOR
+from coffea_abcdnn.extraction.files import FINAL_WEIGHTS, GENERATOR_WEIGHTS, SKIM_FACTOR
 from coffea_abcdnn.extraction.processor import BRANCHES, flat
 
 __all__ = ["WeightSums", "data_fraction", "event_weights", "normalisation"]
 
-_NEAR = 1.67  # A product of scale factors is nearer to 1 than this, on average,
+_USUAL, _NEAR = 1.25, 1.67  # A product of scale factors is usually, and nearly always, this near to 1 on average;
 _FAR = 5.0  # and even with a K-factor or an efficiency, nearer than this.
 _AGREEMENT = 0.1  # between two accounts of Σw
 _LEAST_NEGATIVE = 5
@@ -157,15 +157,21 @@ def _check_returned_weights(
             f"The processor's {WEIGHT!r} is the whole event weight, but it is positive wherever {column} is negative "
             f"in {dataset.name!r}. Multiply it by {column}."
         )
-    if needs_size and ratio < _NEAR:
-        is_generators = column in GENERATOR_WEIGHTS or (column and dataset.known.is_mc)
-        if is_generators or (column is None and (dataset.known.is_mc or config.total_luminosity) and ratio == 1):
+    # The processor's weights are nearer to 1 than to the generator's, and further from those than scale factors go.
+    only_factors = ratio > _USUAL and _distance(generator, count) > 1.2 and _distance(returned, count) < ratio
+    if needs_size and (ratio < _FAR or (only_factors and _distance(returned, count) < _NEAR)):
+        by_luminosity = dataset.known.is_mc or config.total_luminosity
+        is_final = column in FINAL_WEIGHTS and not dataset.known.is_mc if column else ratio != 1
+        if column in GENERATOR_WEIGHTS or (by_luminosity and not is_final):
             raise InputError(
                 f"The {dataset.role} {dataset.name!r} has {'bare generator' if column else 'no'} weights. "
                 "Give its `xsec`, or a `scale` (1, if its weights are final)."
             )
-    only_factors = _distance(generator, count) > 1.2 and _distance(returned, count) < ratio
-    if dataset.xsec and not dataset.settings.sum_of_weights and (ratio > (_FAR if column else _NEAR) or only_factors):
+    stated = dataset.settings.sum_of_weights
+    # A stated sum that is smaller than the generator's is one of the processor's own weights.
+    if stated and stated < 0.9 * math.fsum(each.generated for each in sums):
+        return
+    if dataset.xsec and (only_factors or (not stated and ratio > (_FAR if column else _NEAR))):
         raise InputError(
             f"In {dataset.name!r} the processor's {WEIGHT!r} averages {returned / count:.3g}, but `xsec` is divided by "
             f"the sum of {column or 'ones'}, which averages {generator / count:.3g}. Multiply it by the generator "
@@ -186,19 +192,22 @@ def _weight_sum(dataset: Dataset, sums: Sequence[tuple[str, WeightSums]]) -> flo
         return dataset.settings.sum_of_weights * share
     column = next(file.weight for file in dataset.files if file.wanted)
     advice = "Give the sample's `sum_of_weights`, or a `scale` in place of `xsec`."
-    skim = known.is_skim or any(file.skimmed for file in files)
-    if skim and column != "genWeight" and not (column is None and known.sum_genweights):
-        raise InputError(f"{dataset.name!r} is a skim, so the sum of {column or 'ones'} before it is unknown. {advice}")
     recorded = {
         file.url: file.recorded_sum * (file.wanted / file.entries if file.entries else 1)
         for file in files
-        if file.recorded_sum and column == "genWeight"
+        if file.recorded_sum and column in file.recorded_for
     }
+    skim = known.is_skim or any(file.skimmed for file in files)
+    if skim and column != "genWeight" and not recorded and not (column is None and known.sum_genweights):
+        raise InputError(f"{dataset.name!r} is a skim, so the sum of {column or 'ones'} before it is unknown. {advice}")
     total = math.fsum([*recorded.values(), *(each.generated for url, each in sums if url not in recorded)])
-    complete = all(file.url in recorded or file.skimmed or not file.entries for file in files)
+    complete = all(file.url in recorded or file.rescaled or not file.entries for file in files)
     if known.sum_genweights is None or column not in ("genWeight", None):
-        if known.is_skim and not complete:
-            raise InputError(f"{dataset.name!r} is a skim with no `sum_genweights` in its fileset. {advice}")
+        if skim and not complete:
+            raise InputError(
+                f"{dataset.name!r} is a skim with no `sum_genweights` in its fileset, and not all its files record "
+                f"their own. {advice}"
+            )
         return total
     stated = known.sum_genweights * share
     if complete and recorded and not known.is_skim:

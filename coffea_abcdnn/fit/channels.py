@@ -38,7 +38,7 @@ def channels_of(result: Assessment, region: str, binning: Binning, predicted: Te
     keys = {name: signal_key(name) for name in samples.signals if signal_key(name) in prediction.responses}
     responses = {name: prediction.responses[key].change(binning) for name, key in keys.items()}
     family = "_".join(filter(None, [result.record.get("method"), binning.name]))
-    mark = digest([f"{each.total.value:.6g}" for each in result.estimate.predictions.values()])[:6]
+    mark = digest([f"{each.total.value:.9g}" for each in result.estimate.predictions.values()])[:6]
     bare = Channel(result.name, region if len(result.signal_regions) > 1 else None, predicted, family=family, mark=mark)
     bare = replace(bare, period=result.record.get("config", {}).get("name", ""))
     if eras is None:

@@ -50,9 +50,9 @@ class FitInputs:
     @classmethod
     def joined(cls, parts: Sequence["FitInputs"], label: Label) -> "FitInputs":
         """Several estimates in one fit. Those of the same name are numbered."""
-        contents = [tuple(channel.prediction.values.tobytes() for channel in part.channels) for part in parts]
-        if len(set(contents)) < len(parts):
-            raise InputError("The same run is given twice, which would count its events twice.")
+        marks = [mark for part in parts for mark in {channel.mark for channel in part.channels}]
+        if len(set(marks)) < len(marks):
+            raise InputError("The same events are given twice, as one run or as two that predict the same yield.")
         counts, channels = Counter(name for part in parts for name in part.verdicts), []
         verdicts: dict[str, Verdict] = {}
         for number, part in enumerate(parts, 1):

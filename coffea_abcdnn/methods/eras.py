@@ -25,11 +25,12 @@ from coffea_abcdnn.core.columns import (
     concatenate,
     effective_size,
     length,
+    row_hashes,
     scaled,
     take,
     weights,
 )
-from coffea_abcdnn.core.nuisance import STATISTICS, Nuisance, Rate
+from coffea_abcdnn.core.nuisance import STATISTICS, Nuisance, Rate, normalisation
 from coffea_abcdnn.core.restriction import from_varied
 from coffea_abcdnn.core.samples import Samples, signal_key
 from coffea_abcdnn.core.template import Binning, Template
@@ -147,9 +148,16 @@ class Eras:
         for name, background in samples.backgrounds.items():
             variations, events = samples.variations.get(name, Variations()), background.events
             for nuisance in variations.nuisances:
-                up = variations.varied(events, nuisance)[1]
-                change = None if nuisance in variations.shifts else weights(up) - weights(events)
-                found[nuisance.name] = found.get(nuisance.name, 0.0) + sizes(events, change)
+                for varied in variations.varied(events, nuisance):
+                    if nuisance in variations.shifts:  # The events that it moves.
+                        before, after = (
+                            row_hashes(each[key] for key in (*self.knots, ERA)) for each in (events, varied)
+                        )
+                        change = weights(events) * ~np.isin(before, after)
+                    else:
+                        change = weights(varied) - weights(events)
+                    found[nuisance.name] = found.get(nuisance.name, 0.0) + sizes(events, change)
+            found[normalisation(name).name] = sizes(events)
         usual = weights(data) @ self._memberships(data)
         return {key: each / each.sum() / (usual / usual.sum()) for key, each in found.items() if each.sum() > 0}
 

@@ -109,6 +109,10 @@ class GridMethod(Method):
             )
         if settings.validation.simulation is False:
             self.refuse_roles(settings, ("simulation",), "It serves only for the closure test, and that is turned off.")
+        others = [name for name, role in settings.roles.items() if role != "simulation"]
+        for name, systematic in settings.systematics.items():
+            if not systematic.acts_on(*others) and systematic.acts_on(*settings.samples.keys() - set(others)):
+                raise InputError(f"systematics.{name} acts only on a simulation that this prediction does not use.")
         if settings.friends == "beside":
             raise InputError(
                 "`friends` are written only by ABCDnn, with `source: simulation` or `transform: reweight`."

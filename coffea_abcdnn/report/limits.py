@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from coffea_abcdnn.fit.about import LIMIT_FILES
 from coffea_abcdnn.fit.hypotheses import fit_folder, hypotheses, hypothesis
 from coffea_abcdnn.plots.scan import scan_parameter
 from coffea_abcdnn.report.overview import overview_page
+from coffea_abcdnn.report.refitting import with_fit_section
 from coffea_abcdnn.report.rendering import REPORT
 from coffea_abcdnn.report.statistics import Statistics, fit_section, limits_record, statistics_record
 from coffea_abcdnn.storage.publishing import open_output, publisher
@@ -21,8 +21,6 @@ from coffea_abcdnn.storage.publishing import open_output, publisher
 __all__ = ["write_limits"]
 
 log = logging.getLogger(__name__)
-
-_SECTION = re.compile(r'<section id="fit">.*?</section>|(?=</main>)|\Z', re.S)  # a report of format 1 has none
 
 
 def write_limits(
@@ -58,7 +56,7 @@ def write_limits(
         page = (folder / REPORT).read_text("utf-8") if own else overview_page(Path(location), folder.name)
         with output.publishing([(inside / name).as_posix() for name in LIMIT_FILES]) as staging:
             section = fit_section(statistics, staging / inside, against)
-            storage.write_bytes(staging / inside / report, _SECTION.sub(lambda _: section, page, 1).encode())
+            storage.write_bytes(staging / inside / report, with_fit_section(page, section))
             _write_numbers(statistics, {name: each.path for name, each in found.items()}, staging / inside / "fit")
     return replace(statistics, report=folder / report)
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from coffea_abcdnn.config.validation import UnblindPart
-from coffea_abcdnn.core.columns import Columns, concatenate, take
+from coffea_abcdnn.core.columns import Columns, concatenate, scaled, take
 from coffea_abcdnn.core.derived import unrolled
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.restriction import passing, scaled_prediction
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.extraction.job import Job
@@ -144,9 +145,13 @@ def _opened(result: Result, part: UnblindPart) -> Result:
 def _injection(job: Job, outcome: Outcome, results: Mapping[str, Result], signal: str) -> dict[str, float]:
     """Fit the nominal background plus a signal, with the prediction from data that hold that signal too."""
     strength, spoilt, channels = job.config.validation.injection[signal], {}, []
+    truths: list[Channel] = []
     for name, own in outcome.categories.items():
         nominal = results[name]
         changed = replace(own, estimate=own.injected[signal], binnings=nominal.binnings, observed=None)
+        if outcome.regions is not None:  # The eras' shares must see the signal too.
+            data = concatenate([own.samples.data, scaled(own.samples.signals[signal], strength)])
+            changed = replace(changed, samples=replace(own.samples, data=data))
         spoilt[name] = _result(job, outcome, name, changed, {})
         # A result without responses has the gross signal.
         predictions = {
@@ -156,7 +161,10 @@ def _injection(job: Job, outcome: Outcome, results: Mapping[str, Result], signal
             nominal, estimate=replace(nominal.estimate, predictions=predictions), stored_findings=nominal.findings
         )
         for channel, truth in zip(spoilt[name].fit_inputs().channels, gross.fit_inputs().channels, strict=True):
+            truths.append(truth)
             channels.append(replace(channel.for_signal(signal), observed=_expected(truth, signal, strength)))
+    if not any(each.signals[signal].total > 0 for each in truths):
+        raise InputError(f"validation.injection: {signal!r} has no events in the signal region.")
     inputs = _joined(job, spoilt, {}).fit_inputs()
     with tempfile.TemporaryDirectory() as folder:
         replace(inputs, channels=tuple(channels)).stage(Path(folder))
