@@ -53,7 +53,7 @@ def test_the_steps_of_a_fileset(tmp_path):
     path, wanted = str(write(tmp_path / "a.root", TABLE)), np.r_[0:400, 700:1000]
     expected = extract(config_for(write(tmp_path / "b.root", rows(TABLE, wanted)))).data
     steps = fileset([[700, 1000], [0, 200], [200, 400]])
-    for given in (steps, getattr(dataset_tools, "DataGroupSpec", dict)(steps)):
+    for given in (steps, dataset_tools.DataGroupSpec(steps)):
         assert_same(extract(config_for({"fileset": given}, execution={"chunksize": 150})).data, expected)
     with pytest.raises(InputError, match="overlap"):
         count({"fileset": fileset([[0, 600], [500, 1000]])})
