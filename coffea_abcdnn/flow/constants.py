@@ -92,15 +92,15 @@ ARCHITECTURE = Architecture(
     units=8,  # with these three, neighbouring sigmoids overlap and together cover ±3σ
     steepness=1.6,
     reach=3.0,
-    bias_amplitude=2.0,
+    bias_amplitude=2.0,  # only a unit: FLOW_WIDTHS are given in it
     modes=(5, 5, 2),  # three bias patterns change a feature's skewness and tails
     sparse_modes=(5, 2, 1),  # the parameter count is quadratic in the features, and a step is cubic in that
     few_features=FEW_FEATURES,
     soft_clamp=4.0,  # so that a stray event cannot take an extreme weight or scale
-    swish_slope=1.5,
-    swish_variance=0.5,
+    swish_slope=1.5,  # so that a hidden unit bends within ±1σ
+    swish_variance=0.5,  # this centres the unit, so that it does not mimic a shift
     hard_clamp=50,  # float32 sigmoids underflow soon after
-    table_steps=100,
+    table_steps=100,  # an untrained flow is then the identity to 0.001σ
 )
 HIDDEN_UNITS = 18  # of the conditioner, shared among the features, with 2 to 8 for each
 WEIGHT_FEATURES, WEIGHT_FEATURES_ALONE = 48, 160  # a weight with no flow to share the work needs more
@@ -125,10 +125,9 @@ PHASES = (
     Phase(4096, 0, (0, 1, 3, 5, 7, 9), 3, 12, 1.0),  # far from the minimum, few events show the way
     Phase(16384, 5, (0,), 3, 8, 0.1),  # near it the Jacobian hardly changes, and the source's noise must be small
 )
-LEAST_RESIDUAL_EVENTS = 20_000
+LEAST_RESIDUAL_EVENTS = 20_000  # in a small cell, so that the source adds next to no noise
 MOST_SOURCE_EVENTS = 400_000  # bounds the memory, and leaves 0.7% of noise in a bin of 5%
 STEP_FRACTIONS = (1.0, 0.4, 0.15, 0.05)  # of a step, tried in turn until the loss falls
-STEP_SLACK = 1.02
 BOOTSTRAP_REPLICAS, PRIOR_DRAWS = 32, 16  # over the whole ensemble: each error is then known to 13% and 18%
 FARTHEST_REWEIGHTING = 1.5  # standard deviations: beyond it, about a tenth of the events carry the weight
 
@@ -142,7 +141,7 @@ RESIDUAL_CHANCE, SPIKE_CHANCE = 0.25, 0.9  # the prior probability that a bin ne
 
 BUMPS, SPARSE_BUMPS = (9, 19), (5,)  # in each row: the fine one follows steps and peaks a third of a σ wide
 BUMP_REACH, BUMP_WIDTH = 2.6, 0.8  # in σ, and in spacings: the outermost 0.5% of events follow the slope alone
-WAVES, WAVE_FREQUENCIES = 48, (0.6, 2.0)  # in 1/σ
+WAVES, WAVE_FREQUENCIES = 48, (0.6, 2.0)  # in 1/σ: for what involves two or three features, down to 1.5σ wide
 RATIO_WIDTHS = RatioWidths(slope=0.5, bumps=(0.15, 0.03), spike=0.3, product=0.1, wave=0.05)  # rougher is smaller
 MOST_RATIO_COEFFICIENTS = 1200  # a step is cubic in them
 CURVATURE_EVENTS = 24_000  # twenty for each coefficient
@@ -156,13 +155,13 @@ SHARE_PRIOR = (0.45, 0.35)  # the mean and width of the reweighted share: on col
 SHARE_NOISE_FACTOR = 1.5  # on the held-out data's noise, for that of their predictions
 SHARE_MISFIT = 0.5  # the part of what both models miss that may lie along their difference, and so mimic a share
 LARGEST_SHARE = 0.8  # so that the flows' disagreement stays in the uncertainty
-OTHER_DISAGREEMENT = 0.6  # without it, a third more tests on collision data have p < 0.01
+OTHER_DISAGREEMENT = 0.6  # without it, up to a third more tests on collision data have p < 0.01
 LEAST_SHARE = 0.02  # below it the reweighted events change less than their rows cost
 
 # --- Making events
 
 EVEN_CELL_SHARE = 0.2  # of the rows, sent evenly to a signal region's cells: its rare cells fill the tails
-MEMBERS = 4  # by default: the noise of training is then well below that of the data
+MEMBERS = 4  # by default: more change the shape error of ttbar by under 0.2%
 PREDICTED_ROWS, CLOSURE_ROWS = 1_000_000, 400_000  # far more than the source has effective events
 LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
 ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take twice the nominal's memory

@@ -142,13 +142,13 @@ class GaussNewton:
         return self._cholesky
 
     def _line_search(self, step: Tensor, widths: Tensor) -> Tensor:
-        """Move each member by the largest fraction of `step` that does not raise its loss, and return that move."""
+        """Move each member by the largest fraction of `step` that lowers its loss, and return that move."""
         start, pending = self.coefficients, step.any(dim=1)
         before = _objective(self._residuals, start / widths)
         for fraction in constants.STEP_FRACTIONS:
             trial = start + fraction * step
             residuals = self._evaluate(trial)
-            better = pending & (_objective(residuals, trial / widths) < constants.STEP_SLACK * before)
+            better = pending & (_objective(residuals, trial / widths) < before)
             self.coefficients = torch.where(better[:, None], trial, self.coefficients)
             pairs = zip(residuals, self._residuals, strict=True)
             self._residuals = [torch.where(better[:, None, None], new, old) for new, old in pairs]
