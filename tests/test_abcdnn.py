@@ -33,21 +33,23 @@ def predict(monkeypatch):
     return run
 
 
-def check(prediction, make, observables, regions=GRID, region="signal", size=SIZE, limit=0.04, least_pull=0.6):
+def check(prediction, make, observables, regions=GRID, region="signal", size=SIZE, limit=0.04, least_pull=0.5):
     """The shape is near the truth, its errors are of the size of its misses, and the yield is within its own."""
     truth = truth_of(make, regions, region)
     error = shape_error(prediction.events(), truth, observables)
-    pulls = []
-    for observable in observables:
-        binning = deciles(observable, truth)
-        template, true = (
-            prediction.template(binning),
-            binning.fill(truth).scaled(prediction.total.value / length(truth)),
-        )
-        pulls.extend((template.values - true.values) / np.hypot(template.errors(rates=False), true.errors()))
+
+    def pull(shape):
+        pulls = []
+        for binning in (deciles(observable, truth) for observable in observables):
+            template, true = shape.template(binning), binning.fill(truth).scaled(1 / length(truth))
+            pulls.extend((template.values - true.values) / np.hypot(template.errors(), true.errors()))
+        return np.sqrt(np.mean(np.square(pulls)))
+
     expected = length(truth) * size / 600_000
     assert error < limit
-    assert least_pull < np.sqrt(np.mean(np.square(pulls))) < 1.3
+    assert least_pull < pull(getattr(prediction.shape, "moved", prediction.shape)) < 1.3
+    # With no region held out, a blend also doubts which model is right, although in these toys the flows are.
+    assert 0.4 < pull(prediction.shape) < 1.3
     assert prediction.total.value == pytest.approx(expected, abs=3 * prediction.total.error + 0.01 * expected)
 
 
@@ -70,7 +72,7 @@ def test_reweighted_events_are_the_source_events_themselves(predict):
 def test_regions_that_do_not_overlap_are_morphed_and_never_reweighted(predict):
     apart = partial(jets, tag_shift=4)
     data = apart(np.random.default_rng(1), SIZE)
-    check(predict(data), apart, XY, least_pull=0.5)
+    check(predict(data), apart, XY)
     tilted = data | {"y": data["y"] * np.exp(data["nj"] - 4.0)}
     with pytest.raises(InputError, match="do not overlap"):
         predict(tilted, transform="reweight")

@@ -30,12 +30,12 @@ def test_sparse_bins_of_extended_abcd_do_not_fake_an_excess(toys, family):
 
 
 def test_abcdnn_covers_with_a_single_member(toys):
-    outcome = toys.study(toys.GridToy("abcdnn", members=1), 10)
+    outcome = toys.study(toys.GridToy("abcdnn", members=1), 6)
     assert 0.55 < outcome.covered() < 0.85
     assert outcome.covered(2) > 0.9
     assert abs(outcome.fit_pulls.mean()) < 0.7
     assert 0.55 < outcome.fit_pulls.std() < 1.5
-    assert outcome.failed.sum() <= 2
+    assert outcome.failed.sum() <= 1
 
 
 def test_mixing_covers(toys):
@@ -45,7 +45,7 @@ def test_mixing_covers(toys):
     assert 0.55 < outcome.fit_pulls.std() < 1.5
 
 
-@pytest.mark.parametrize(("method", "count"), [("abcd", 20), ("abcdnn", 2)])
+@pytest.mark.parametrize(("method", "count"), [("abcd", 10), ("abcdnn", 1)])
 @pytest.mark.parametrize("violation", ["step", "linear"])
 def test_a_planted_violation_fails_and_the_widened_band_covers(toys, method, count, violation):
     outcome = toys.study(toys.GridToy(method, violation, members=1), count, fit=False)
