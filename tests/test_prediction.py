@@ -110,6 +110,17 @@ def test_rare_defaults_leave_the_rest_resolved(defaults, share, kind):
     assert np.isin(binning.index({"x": bulk}), binning.index({"x": np.array(defaults)})).sum() < 10
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("share", [0.008, 0.2])
+def test_a_default_that_an_observable_has_smeared_leaves_the_rest_resolved(share, sign):
+    rng = np.random.default_rng(5)
+    missing = rng.random(30_000) < share
+    x = sign * (np.where(missing, -999, rng.beta(2, 4, 30_000)) + rng.normal(size=30_000))
+    index = default_binning("x", {"x": x}).index({"x": x})
+    assert len(set(index[missing])) == 1
+    assert len(set(index[~missing])) >= 10
+
+
 def test_a_narrow_feature_far_from_zero_is_resolved():
     x = np.random.default_rng(4).normal(1.7e9, 30, 20_000)
     counts = default_binning("x", {"x": x}).fill({"x": x}).values

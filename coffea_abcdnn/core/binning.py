@@ -104,6 +104,8 @@ def _edges(values: Array, weight: Array, bins: int | None) -> Floats:
         return np.asarray(np.r_[2 * distinct[0] - middles[0], middles, 2 * distinct[-1] - middles[-1]])
     found = np.isin(distinct, spikes(values)) & (count > 2)
     first, last = _defaults(distinct, found, whole=whole), _defaults(distinct[::-1], found[::-1], whole=whole)
+    if count > 2:
+        first, last = max(first, _cluster(distinct, values)), max(last, _cluster(-distinct[::-1], -values))
     if len(distinct) - first - last < 2:
         first = last = 0
     below, above, inner = bool(first), bool(last), distinct[first : len(distinct) - last]
@@ -137,6 +139,20 @@ def _defaults(distinct: Floats, is_spike: Array, *, whole: bool) -> int:
         return count
     wide = np.flatnonzero(gaps[:count] > 1.5 * np.quantile(gaps, 0.5, method="lower"))
     return int(wide[-1]) + 1 if len(wide) else 0
+
+
+def _cluster(distinct: Floats, values: Floats) -> int:
+    """How many of the first `distinct` values form a far cluster, as a default does once something is added to it.
+
+    It holds under half of the events, and the gap after it is five times the central 90% range of the others.
+    """
+    gaps = np.diff(distinct[: np.searchsorted(distinct, np.median(values), "right")])
+    if not len(gaps):
+        return 0
+    count = int(gaps.argmax()) + 1
+    low, high = np.quantile(values[values >= distinct[count]], [0.05, 0.95])
+    populated = (values < distinct[count]).sum() >= _LEAST_EVENTS
+    return count if populated and gaps.max() > 5 * (high - low) > 0 else 0
 
 
 def _toward_signals(edges: Floats, values: Floats, counts: Floats, signals: Sequence[tuple[Floats, Floats]]) -> Floats:
