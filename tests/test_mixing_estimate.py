@@ -8,7 +8,7 @@ import awkward as ak
 import numpy as np
 import pytest
 
-from coffea_abcdnn import Binning, InputError, Result, estimate_mixing
+from coffea_abcdnn import Binning, Hemispheres, InputError, Result, estimate_mixing
 from coffea_abcdnn.core.columns import take
 from coffea_abcdnn.fit.model import build_model
 from coffea_abcdnn.hemispheres.sharded import Sharded
@@ -200,6 +200,26 @@ def test_weights_that_overshoot_the_inner_band_are_taken_back(monkeypatch):
     free = [predicted(estimate(data, process=each, **options)).total.value for each in (toy.process, process)]
     assert restrained[0] == pytest.approx(free[0], rel=0.02)
     assert 0.8 * free[1] < restrained[1] < 0.95 * free[1]
+
+
+@pytest.mark.parametrize("others", [False, True])
+def test_signed_weights_are_predicted(others):
+    def signed(events):
+        rng = np.random.default_rng(len(events))
+        weight = np.where(rng.random(len(events)) < 0.15, -1, 1) * rng.lognormal(0, 0.3, len(events))
+        return Hemispheres.from_jets(events, events.pt > 0, weight=weight)
+
+    data = signed(jets(33, 8000))
+    outcome = estimate(data, recipients=signed(softened(jets(34, 25_000), 2)) if others else None)
+    template, truth = predicted(outcome).template(MASS), data.weight.sum() * toy.shares()["mass"]
+    assert np.sqrt(np.mean(((template.values - truth) / template.errors()) ** 2)) < 1.7
+    assert template.total == pytest.approx(truth.sum(), rel=0.08)
+
+
+def test_a_few_dozen_events_get_no_wild_weights():
+    for seed in range(3):
+        total = predicted(estimate(jets(40 + seed, 60))).total
+        assert total.value == pytest.approx(60 * toy.shares()["mass"].sum(), rel=0.6)
 
 
 def test_the_data_donate_where_a_column_needs_their_jets():

@@ -18,6 +18,7 @@ from scipy.special import ndtri
 
 from coffea_abcdnn.core.binning import thinned
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, length, scaled, weighted_quantiles
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.hemispheres.kinematics import KINEMATICS
 from coffea_abcdnn.methods.mixing.analysis import JETS
 
@@ -29,8 +30,10 @@ _BENDS = (1.0, 2.1)  # the values of a
 _SAME = 0.995  # the correlation above which an input repeats an earlier one
 _BEYOND = 0.05  # the share of the windows' events beyond the sidebands' range that makes a column a discriminant
 _CURVATURE_ROWS = 40_000
-_PRECISIONS = (1.0, 1e4, 1e7)  # the least, the first and the greatest λ
+_PRECISIONS = (3e5, 1e4, 1e7)
+"""The least λ times the number of events, since a few dozen would fake any difference; the first λ; the greatest."""
 _REFRESH = (0, 2, 5, 12)  # the Newton steps at which the curvature and λ are computed anew
+_MOST_NEGATIVE = 0.8  # of the positive weight
 _MOST_STEPS = 40
 _CONVERGED = 1e-3  # the gain in 2 ln L that a further step would bring
 
@@ -164,34 +167,43 @@ class Reweighting:
         Returns:
             The weights and their uncertainty.
         """
-        goal = moments(data.scores, data.weight)[1:] / data.weight.sum()
-        first, second = (each[1:] for each in np.triu_indices(len(mixed.scores)))
-        kinds = np.where(first == 0, 0, np.where(first == second, 1, 2))
-        kinds = np.r_[kinds, 3 + np.arange(len(_BENDS)).repeat(2 * (len(mixed.scores) - 1))]
-        prior = np.full(len(goal), _PRECISIONS[1]) if precision is None else precision
-        sample = np.random.default_rng(0).permutation(len(mixed.weight))[:_CURVATURE_ROWS]
-        terms, theta, weight = mixed.take(sample).terms()[1:], np.zeros(len(goal)), mixed.weight
+        measured = moments(data.scores, data.weight)[1:] / data.weight.sum()
+        positive, negative = mixed, mixed.take(mixed.weight < 0)
+        if len(negative.weight):
+            positive = mixed.take(mixed.weight >= 0)
+        prior, kinds = np.full(len(measured), _PRECISIONS[1]) if precision is None else precision, _kinds(mixed)
+        sample = np.random.default_rng(0).permutation(len(positive.weight))[:_CURVATURE_ROWS]
+        terms, theta, weight = positive.take(sample).terms()[1:], np.zeros(len(measured)), positive.weight
+        top = 0.0  # The largest exponent is taken out of `weight`, which could overflow.
         for number in range(_MOST_STEPS):
-            slope = events * (goal - moments(mixed.scores, weight)[1:] / weight.sum())
+            if number <= _REFRESH[2]:
+                current = np.r_[-top - np.log(weight.sum()), theta]
+                goal, size = _with_negatives(measured, events, current, positive.take(sample), negative)
+            slope = size * (goal - moments(positive.scores, weight)[1:] / weight.sum())
             if number in _REFRESH:
-                curvature = events * _covariance(terms, np.abs(weight[sample]))
+                curvature = events * _covariance(terms, weight[sample])
                 if precision is None:
-                    prior = _most_evident(curvature, slope + curvature @ theta, kinds, prior)
+                    prior = _most_evident(curvature, slope + curvature @ theta, kinds, prior, _PRECISIONS[0] / events)
                 covariance = np.linalg.inv(curvature + np.diag(prior))
             step = covariance @ (slope - prior * theta)
             if step @ (slope - prior * theta) < _CONVERGED and number >= _REFRESH[1]:
                 break
             for trial in (theta + step / 2**halvings for halvings in range(12)):
-                tried = mixed.weight * np.exp(mixed.exponent(np.r_[0, trial]).clip(max=50))
-                ratio = tried.sum() / weight.sum()
-                gain = events * (goal @ (trial - theta) - np.log(ratio)) if ratio > 0 else -np.inf
+                exponent = positive.exponent(np.r_[0, trial])
+                tried = positive.weight * np.exp(exponent - (highest := exponent.max()))
+                gain = size * (goal @ (trial - theta) - np.log(tried.sum() / weight.sum()) - highest + top)
                 if gain - prior @ (trial**2 - theta**2) / 2 > -_CONVERGED:
-                    theta, weight = trial, tried
+                    theta, weight, top = trial, tried, highest
                     break
-        coefficients = np.r_[np.log(mixed.weight.sum() / weight.sum()), theta]
-        centre, exponent = moments(mixed.scores, weight) / weight.sum(), mixed.exponent(coefficients)
-        limits = float(exponent.min()), float(exponent.max())
-        return cls(inputs, coefficients, np.pad(covariance, (1, 0)), np.r_[0, centre[1:]], prior, events, limits)
+        exponent, reach = (each.exponent(np.r_[-top, theta]) for each in (mixed, positive))
+        weight = mixed.weight * np.exp(exponent.clip(reach.min(), reach.max()))
+        if not weight.sum() > 0:
+            raise InputError("Negative weights cancel the others in the sidebands. Set `reweight: false`.")
+        offset, centre = np.log(mixed.weight.sum() / weight.sum()), moments(mixed.scores, weight)[1:] / weight.sum()
+        limits = float(reach.min() + offset), float(reach.max() + offset)
+        return cls(
+            inputs, np.r_[offset - top, theta], np.pad(covariance, (1, 0)), np.r_[0, centre], prior, events, limits
+        )
 
     def factors(self, events: Scored) -> Floats:
         """The weight of each of the `events`."""
@@ -219,17 +231,40 @@ def _column(table: Columns, name: str) -> Array:
     return table[name] if name in table else table[JETS][:, KINEMATICS.index(name)]
 
 
+def _kinds(events: Scored) -> Array:
+    """For each term of φ but the first: 0 if it is linear, 1 for a square, 2 for a product, and more for a bend."""
+    first, second = (each[1:] for each in np.triu_indices(len(events.scores)))
+    bends = 3 + np.arange(len(_BENDS)).repeat(2 * (len(events.scores) - 1))
+    return np.concatenate([np.where(first == 0, 0, np.where(first == second, 1, 2)), bends])
+
+
+def _with_negatives(
+    goal: Floats, events: float, coefficients: Floats, positive: Scored, negative: Scored
+) -> tuple[Floats, float]:
+    """The moments that the positive mixed events must reach, and the sum that they stand for.
+
+    ln L has no maximum if a fit may raise negative weights. So they join the data, with the weights of
+    the present `coefficients`, for which the positive ones sum to 1.
+    """
+    if not len(negative.weight):
+        return goal, events
+    limits = np.quantile(positive.exponent(coefficients), [0.01, 0.99])
+    sums = moments(negative.scores, -negative.weight * np.exp(negative.exponent(coefficients).clip(*limits)))
+    share = min(sums[0], _MOST_NEGATIVE)
+    return (1 - share) * goal + share * sums[1:] / sums[0], events / (1 - share)
+
+
 def _covariance(terms: Array, weight: Floats) -> Floats:
     share = (weight / weight.sum()).astype(np.float32)
     centred = (terms - (terms @ share)[:, None]) * np.sqrt(share)
     return np.asarray(centred @ centred.T, np.float64)
 
 
-def _most_evident(curvature: Floats, pull: Floats, kinds: Array, precision: Floats) -> Floats:
+def _most_evident(curvature: Floats, pull: Floats, kinds: Array, precision: Floats, least: float) -> Floats:
     """MacKay's fixed point for each kind of term: λ = Σ (1 − λ Cₖₖ) / Σ θₖ², with θ = C · `pull`."""
     for _ in range(15):
         covariance = np.linalg.inv(curvature + np.diag(precision))
         measured = np.bincount(kinds, 1 - precision * np.diag(covariance))
         squares = np.bincount(kinds, (covariance @ pull) ** 2)
-        precision = (measured / squares.clip(min=1e-300)).clip(_PRECISIONS[0], _PRECISIONS[2])[kinds]
+        precision = (measured / squares.clip(min=1e-300)).clip(least, _PRECISIONS[2])[kinds]
     return precision
