@@ -85,7 +85,7 @@ def test_every_output_holds_the_same_yield(result, folder):
     with uproot.open(folder / "events.root") as file:
         nano = NanoEventsFactory.from_root(file, treepath="Events", schemaclass=NanoAODSchema).events()
         assert nano.weight.tolist() == events["weight"]
-        assert nano.b.y.tolist() == events["b_y"]
+        assert (nano.b.y.tolist(), nano.value.nb.tolist()) == (events["b_y"], events["nb"])
     hists = coffea.util.load(folder / "hists.coffea")
     assert set(hists) == {"prediction", "regions", "backgrounds", "signals"}
     assert hists["prediction"]["x"]["signal", "nominal", :].sum().value == pytest.approx(value)

@@ -103,7 +103,9 @@ def test_p_values_are_uniform_when_the_prediction_is_right(closure):
     kinds = ["yield"] * (closure is not paired_closure) + ["shape", "shape", "correlation", "classifier"]
     assert [check.kind for check in runs[0].checks] == kinds
     for p_values in np.array([[check.p_value for check in run.checks] for run in runs]).T:
-        assert stats.kstest(p_values, "uniform").pvalue > 0.002
+        # A prediction that is made from its data is always granted some of their noise, which only raises p-values.
+        side = "greater" if closure is paired_closure else "two-sided"
+        assert stats.kstest(p_values, "uniform", alternative=side).pvalue > 0.002
     assert np.mean([not run.passed for run in runs]) <= 0.1
 
 

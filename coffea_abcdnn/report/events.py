@@ -14,7 +14,15 @@ __all__ = ["write_events"]
 
 def write_events(result: Assessment, folder: Path) -> None:
     """Write events/REGION.parquet for each signal region, and events.root with all of them."""
-    storage.write_root(folder / "events.root", _tables(result, folder / "events"))
+    storage.write_root(folder / "events.root", map(_without_false_counters, _tables(result, folder / "events")))
+
+
+def _without_false_counters(events: Columns) -> Columns:
+    """NanoEvents takes `nb` for the length of a collection if there is a column `b` or `b_ht`."""
+    collections = {name.split("_")[0] for name in events}
+    return {
+        f"value_{name}" if name[:1] == "n" and name[1:] in collections else name: each for name, each in events.items()
+    }
 
 
 def _tables(result: Assessment, folder: Path) -> Iterator[Columns]:
