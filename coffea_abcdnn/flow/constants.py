@@ -82,7 +82,9 @@ RARE_DEFAULT = 0.02  # of the events: the MMD does not see a rarer default value
 POLE_MARGIN = 1e-3  # standard deviations between a bound and its logarithm's pole: an event on the bound stays finite
 # Another coordinate replaces the natural one only if 1.3 χ² + 30 is below the natural χ², so that noise cannot choose.
 COORDINATE_HANDICAP = (1.3, 30.0)
-QUANTILE_FADE = 0.5  # the range of ln χ² over which a quantile map fades in: about ten times the noise of ln χ²
+# The ranges of ln(natural χ² / handicapped χ²) over which a cubic, and then the whole quantile map, fade in. The noise
+# of that logarithm is about 0.05.
+QUANTILE_FADES = ((-0.35, -0.1), (0.0, 0.5))
 SPIKE_REACH = 6.0  # standard deviations within which a spike's events are spread: beyond, Φ rounds to 0 or 1
 NOISE_DIGITS = (1009.0, 37.31)  # far apart and incommensurate, so that the features' dequantisation is independent
 

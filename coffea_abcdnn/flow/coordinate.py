@@ -64,12 +64,11 @@ class Coordinate:
         scores[1:] = factor * scores[1:] + offset
         best = int(scores[:-1].argmin())
         # A quantile map fades in, so that a few more events cannot switch it on and make the prediction jump.
-        strength = float(np.clip(np.log(scores[best] / scores[-1] + 1e-9) / constants.QUANTILE_FADE, 0, 1))
-        if best or not strength:
-            return candidates[-1 if strength else best]
-        (given, images), plain = candidates[-1].knots, candidates[0]
-        images = strength * images + (1 - strength) * (given - plain.centre) / plain.scale
-        return replace(candidates[-1], knots=np.array([given, images]))
+        preference = np.log(scores[best] / scores[-1] + 1e-9)
+        smooth, detail = (float(np.interp(preference, ends, [0, 1])) for ends in constants.QUANTILE_FADES)
+        if detail == 1 or (best and detail):
+            return candidates[-1]
+        return candidates[best] if best or not smooth else candidates[-1]._softened(candidates[0], smooth, detail)
 
     def forward(self, values: Floats, noise: Floats) -> Floats:
         """t(x). An event in a spike with the interval (a, b) goes to Φ⁻¹(Φ(a) + noise · (Φ(b) − Φ(a))).
@@ -114,6 +113,17 @@ class Coordinate:
         closest = min(1e-6 * abs(low), margin), min(1e-6 * abs(high), margin)
         return cls(low, high, closest, np.empty((2, 0)), constants.SPIKE_REACH)
 
+    def _softened(self, plain: "Coordinate", smooth: float, detail: float) -> "Coordinate":
+        """Between the `plain` coordinate, a cubic through this quantile map (`smooth` = 1) and the map (`detail` = 1).
+
+        The cubic follows a feature's skewness and tails. It cannot take in a narrow signal, which the responses to
+        perturbations would then miss.
+        """
+        given, images = self.knots[:, 1:-1]
+        cubic, line = np.polyval(np.polyfit(images, given, 3), images), plain.centre + plain.scale * images
+        base = smooth * cubic + (1 - smooth) * line if (np.diff(cubic) > 0).all() else line
+        return self._through(detail * given + (1 - detail) * base, images, np.empty(0))
+
     def _standardised(self, values: Floats) -> "Coordinate":
         """With the centre and scale that give `values` zero mean and unit variance."""
         images = self._logit(values)
@@ -156,9 +166,12 @@ class Coordinate:
         fractions = np.r_[ranks + 0.5, starts + 1e-6, stops].clip(0.25, count - 0.25) / count
         order = np.argsort(fractions, kind="stable")
         given, images = ordered[np.r_[ranks, starts, stops - 1]][order], _normal_quantile(fractions[order])
-        # Each tail goes on with the slope of its last half standard deviation, unless it ends in a spike.
+        return self._through(given, images, spikes(ordered))
+
+    def _through(self, given: Array, images: Array, spiked: Array) -> "Coordinate":
+        """With these knots. Each tail goes on with the slope of its last half σ, unless it ends in a spike."""
         inner = np.interp([images[0] + 0.5, images[-1] - 0.5], images, given)
-        slopes = 2 * (given[[0, -1]] - inner) * ~np.isin(given[[0, -1]], spikes(ordered))
+        slopes = 2 * (given[[0, -1]] - inner) * ~np.isin(given[[0, -1]], spiked)
         outer = given[[0, -1]] + _TAIL * slopes
         knots = [np.r_[outer[0], given, outer[1]], np.r_[images[0] - _TAIL, images, images[-1] + _TAIL]]
         return replace(self, knots=np.array(knots))
