@@ -52,7 +52,7 @@ class Coordinate:
             ranges: Candidates for (low, high). The first is preferred, and is also tried with a quantile map.
 
         Returns:
-            The best candidate. A feature with spikes always gets a quantile map.
+            The best candidate, or near a tie a blend of two. A feature with spikes always gets a quantile map.
         """
         if len(spikes(values)):
             return cls._between(-np.inf, np.inf, values)._with_quantile_map(values)

@@ -62,7 +62,7 @@ class RatioFit:
         rows: The positions of the events that were fitted. Only the largest cells are thinned.
         events: Those events.
         functions: Their φ, as (functions, events).
-        history: The loss for each event, at the start and after each step.
+        history: The loss for each event, before each step.
     """
 
     def __init__(self, events: Events, design: Design, generator: np.random.Generator) -> None:
@@ -125,7 +125,7 @@ class RatioFit:
         return np.asarray(np.r_[self._guess * np.sqrt(self._factors[self._group]), np.ones(len(self._control))])
 
     def _minimise(self) -> Array:
-        """Newton steps on −Σ w ln p + ½ Σ (β/σ)², with MacKay's update of σ after each. Returns Θ."""
+        """Newton steps on −Σ w ln p + ½ Σ (β/σ)², with MacKay's update of σ after all but the last two. Returns Θ."""
         trained = len(self._term)
         point = np.r_[np.zeros(trained), np.log(np.bincount(self._labels, self._weights).clip(min=1))]
         self._chances, loss = self._evaluate(point)

@@ -17,7 +17,7 @@ from coffea_abcdnn.flow import constants
 __all__ = ["Design"]
 
 _MOST_SPLINE_TERMS = 4  # further eigenvectors have under 1% of the first's variance
-_INTERACTION_SPREAD = 6  # an interaction ranks high although it is narrow, because its width is the extrapolation's
+_INTERACTION_SPREAD = 6  # keeps the narrow interactions, whose prior width sets the extrapolation uncertainty
 _REGRESSION_WIDTH = 0.05  # the prior width of a slope in `regress`, as a share of the values' own spread
 
 
@@ -79,6 +79,8 @@ class Design:
 
     def largest(self, widths: Floats, most: int) -> tuple[Array, Array]:
         """The coefficients that matter most: those with the largest width × spread of their term over the cells.
+
+        A spread counts as at most 1, the constant's as 1, and an interaction's as `_INTERACTION_SPREAD`.
 
         Args:
             widths: The prior widths, as (terms, parameters). A coefficient of zero width is never chosen.

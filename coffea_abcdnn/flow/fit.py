@@ -157,7 +157,7 @@ def _extrapolate(design: Design, target: Events, predicted: Sequence[int], value
 
 
 def _check_overlap(data: TrainingSet, predicted: Sequence[int]) -> None:
-    """Refuse to reweight if the target's mean is far from every source cell's: weights cannot create events."""
+    """Refuse to reweight if the target's mean is far from the source's in most cells: weights cannot create events."""
     size = len(data.design.matrix)
     source, target = Moments.of(data.source, size), Moments.of(data.target, size)
     if data.pooled:
@@ -180,7 +180,7 @@ def check_distance(distance: float) -> None:
 
 
 def _morphed_source(ensemble: FlowEnsemble, data: TrainingSet) -> Events:
-    """The ensemble's events in each cell of the target: three for each of the target's, and at least 10,000."""
+    """The ensemble's events in each cell of the target: three for each of its own, or 10,000, if there are."""
     parts, source, counts = [], data.source, np.bincount(data.target.cells)
     for cell in np.flatnonzero(counts):
         rows = np.arange(len(source.cells)) if data.pooled else np.flatnonzero(source.cells == cell)

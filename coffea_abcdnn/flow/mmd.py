@@ -3,9 +3,10 @@
 A kernel is the mean of φ(y) φ(y') over random Fourier features φ(y) = cos(ω·y + b). The squared MMD is then the squared
 distance between two embeddings, which are weighted means of φ:
 
-    μ = Σ w φ(y) / Σ w  over the target,        μ(θ) = Σ w w(z; θ) φ(T(z; θ)) / Σ w w(z; θ)  over the source.
+    μ = Σ w φ(y) / Σ w  over the target,        μ(θ) = Σ w ρ(z; θ) φ(T(z; θ)) / Σ w ρ(z; θ)  over the source.
 
-The target is embedded once, so a step costs the same for any amount of data. The difference is whitened by its
+Here w is an event's own weight, T the flow's map and ρ its learned factor on the weight. The target is embedded once,
+so a step costs only as much as the source events that it uses. The difference is whitened by its
 statistical covariance L Lᵀ, which gives the residual r = L⁻¹ (μ − μ(θ)). In χ² = |r|² the tails count as they should,
 and a prior has a meaning beside it.
 """
@@ -176,8 +177,9 @@ class MMD:
     def bootstrap(self, normal: Tensor, *, shared_source: bool) -> Tensor:
         """Gaussian bootstrap replicas of r, from (members, n, replicas) standard normal numbers.
 
-        Their covariance is 1 less the ridge's part, which is not noise. If the prediction is made from the same source
-        events (`shared_source`), the noise of the whole source cancels in it, and is left out too.
+        Their covariance is the identity minus the ridge's contribution, since the ridge is a regulator and no
+        fluctuation. If the prediction is made from the same source events (`shared_source`), the noise of the whole
+        source cancels in it, and is left out too.
         """
         used, whole = self._source.efficiency * self._used, self._source.efficiency * self._size
         share = 1 - shared_source * self.events / whole / (1 + self.events / used)
@@ -200,8 +202,8 @@ class MMD:
         """L Lᵀ = (1 + N/N_source) · [(Cov φ + ε) / N₊ + the subtracted events' part].
 
         N counts effective events, and N₊ those of positive weight. Cov φ is taken from the flow's events, with unsigned
-        weights to keep it positive. The ridge ε mutes directions that too few events populate, which leaves
-        n − ε tr (Cov φ + ε)⁻¹ degrees of freedom.
+        weights to keep it positive. The ridge ε = MMD_RIDGE + 3 / min(N, N_source) mutes directions that fewer than
+        about three events populate, which leaves n − ε tr (Cov φ + ε)⁻¹ degrees of freedom.
         """
         source_events = self._source.efficiency * self._used
         ridge, both = constants.MMD_RIDGE + 3 / min(self.events, source_events), 1 + self.events / source_events

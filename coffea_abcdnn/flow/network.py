@@ -122,8 +122,9 @@ class Network:
     def inputs(self, z: Tensor) -> Inputs:
         """The fixed layers' outputs, for (members, features, events) standardised source events z.
 
-        The soft clamp is L tanh(z / L). A hidden unit is f(b + W·z) − f(√(b² + v)), where f is the even part of the
-        paper's swish: the conditioner already has the linear part. The second term is about the mean of the first.
+        The soft clamp is L tanh(z / L). A hidden unit is f(s (b + W·z)) − f(s √(b² + v)), where s is `swish_slope` and
+        f the even part of the paper's swish: the conditioner already has the linear part. The second term is about
+        the mean of the first.
         """
         own = self._architecture
         z = z.clamp(-own.hard_clamp + 0.1, own.hard_clamp - 0.1)

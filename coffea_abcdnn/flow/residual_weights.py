@@ -2,7 +2,7 @@
 
 Such structure stays where it is while the continuum moves past it. In bin b of one feature, the control cells'
 residuals ρ_cb = ln(target's share / flow's share) are fitted with the flow's own design, ρ_cb = Σₐ D_ca σₐ α_ba, and so
-extrapolated. The prior is a spike and slab: α_b is N(0, τ²) with a small probability π_b, and otherwise zero. So a bin
+extrapolated. In the prior, α_b is zero with the probability 1 − π_b, and otherwise N(0, τ²) (the slab). So a bin
 gets a weight only if its residuals stand clear of noise.
 """
 
@@ -117,7 +117,7 @@ def _shares(events: Events, feature: int, edges: Floats, size: int) -> tuple[Flo
 def _posterior(curvature: Floats, gradient: Floats, width: float, chances: Floats) -> _Posterior:
     """The spike-and-slab posterior of each bin's α, whose log likelihood is g·α − αᵀHα/2.
 
-    Under the slab, α has the covariance C = (H + τ⁻²)⁻¹ and the mean m = C g, and the Bayes factor over the spike is
+    Under the slab, α has the covariance C = (H + τ⁻²)⁻¹ and the mean m = C g, and the Bayes factor against α = 0 is
     B = exp(g·m/2) / √det(1 + τ²H). The slab's posterior probability is then p = πB / (πB + 1 − π), so α has the mean
     p m and the covariance p C + p (1 − p) m mᵀ.
     """

@@ -93,7 +93,7 @@ class Reweighter:
 
 
 def truncated(logs: Array) -> Floats:
-    """Weights from their logarithms, on any scale, with none above √N times their mean."""
+    """Weights from their logarithms, on any scale, capped at √N times the mean that they had before."""
     return np.asarray(np.exp((logs.astype(np.float64) - _log_cap(logs)).clip(max=0)))
 
 

@@ -37,7 +37,7 @@ class TrainingSet:
         reweights: Whether the event weight is trained.
         members: The size of the whole ensemble.
         seed: With a member's number, the seed of all that is random in that member.
-        changes: Preprocessed changes of the source and the target, to whose effect each member is linearised.
+        changes: Perturbations of the source and the target. For each, a member finds the first-order change of β.
     """
 
     source: Events
