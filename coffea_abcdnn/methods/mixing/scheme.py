@@ -19,6 +19,7 @@ FIRST_RANK = 3
 _EVENTS_PER_RANK = 256  # of the library: then a neighbourhood is about as wide, in GeV, for any size of it
 _SPANS = (8, 128)
 _REACH = 0.5  # the distance, in standard deviations, beyond which only the nearest neighbours are used
+_LARGE = (2**19, 32)  # a library that leaves a worker little memory for neighbours, and its span
 _MIXES = (4, 16)
 _MIXED_EVENTS = 1_000_000
 
@@ -49,6 +50,7 @@ class Neighbourhood:
             farthest: The highest rank, if the user chose one.
         """
         span = farthest - FIRST_RANK + 1 if farthest else _power_of_two(library / _EVENTS_PER_RANK, _SPANS)
+        span = span if farthest or library < _LARGE[0] else _LARGE[1]
         return cls(span, _power_of_two(min(_MIXED_EVENTS / recipients, span), _MIXES), published=False)
 
     @property
