@@ -5,7 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -142,10 +142,13 @@ def _open(chunk: Chunk) -> Iterator[ak.Array]:
             events = _nanoevents("from_root", opened, chunk, metadata, treepath=file.tree, **entries)
             yield with_identity(events, tree_columns(tree), lambda name: tree[name].array(**entries), chunk)
     else:
-        from coffea_abcdnn.extraction.parquet import open_parquet
+        from coffea_abcdnn.extraction.parquet import for_coffea, open_parquet
 
-        with open_parquet(file.url, chunk.start, chunk.stop) as rows:
-            events = _nanoevents("from_parquet", rows, chunk, metadata, entry_stop=size)
+        with (
+            open_parquet(file.url, chunk.start, chunk.stop) as rows,
+            for_coffea(rows) if file.schema else nullcontext() as source,
+        ):
+            events = _nanoevents("from_parquet", source, chunk, metadata, entry_stop=size)
             names = ColumnNames(rows.schema_arrow.names)
             yield with_identity(events, names, lambda name: ak.from_arrow(rows.read([name])[0]), chunk)
 

@@ -5,9 +5,11 @@ neither nulls in integers, nor text, nor records.
 """
 
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ import pyarrow.parquet as pq
 
 from coffea_abcdnn.storage import filesystem
 
-__all__ = ["open_parquet"]
+__all__ = ["for_coffea", "open_parquet"]
+
+_TAKES_OPEN_FILES = (2026, 9)
 
 
 @contextmanager
@@ -25,6 +29,18 @@ def open_parquet(url: str, start: int = 0, stop: int = 0) -> Iterator["_Rows"]:
     system, path = filesystem(url)
     with system.open(path, "rb") as file:
         yield _Rows(file, start, stop)
+
+
+@contextmanager
+def for_coffea(rows: "_Rows") -> Iterator["_Rows | str"]:
+    """The rows, as NanoEventsFactory takes them. coffea 2026.5 fails on all but a path, so it gets a whole copy."""
+    if tuple(map(int, version("coffea").split(".")[:2])) >= _TAKES_OPEN_FILES:
+        yield rows
+        return
+    with tempfile.NamedTemporaryFile(suffix=".parquet") as copy:
+        table = pa.table({name: rows.read([name])[0] for name in rows.schema_arrow.names})
+        pq.write_table(table, copy.name, row_group_size=len(table), compression=None)
+        yield copy.name
 
 
 class _Rows(pq.ParquetFile):  # type: ignore[misc]
