@@ -26,7 +26,8 @@ lowest:
 	sed -nE '/^dependencies/,/^\]/s/ *"([a-z-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/lowest/bounds.txt
 	build/lowest/bin/pip install --quiet --constraint build/lowest/bounds.txt --editable '.[onnx,xrootd]' \
 		fsspec-xrootd==0.5.3 cabinetry dask-awkward hatchling hypothesis mkdocstrings-python onnx pytest pytest-xdist
-	build/lowest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning
+	build/lowest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning \
+		-W "ignore:Values in x were outside bounds"
 
 $(VENV)/.package: pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
