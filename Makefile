@@ -23,7 +23,7 @@ docs: $(VENV)/.tools
 # The tests, with every dependency at its lower bound. dask-awkward joins them, since it needs so old a dask.
 lowest:
 	$(PYTHON) -m venv --clear build/lowest
-	sed -nE '/^dependencies/,/^\]/s/ *"([a-z-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/lowest/bounds.txt
+	sed -nE '/^dependencies/,/^\]/s/ *"([a-z0-9-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/lowest/bounds.txt
 	build/lowest/bin/pip install --quiet --constraint build/lowest/bounds.txt --editable '.[onnx,xrootd]' \
 		fsspec-xrootd==0.5.3 cabinetry dask-awkward hatchling hypothesis mkdocstrings-python onnx pytest pytest-xdist
 	build/lowest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning \
