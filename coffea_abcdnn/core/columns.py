@@ -22,6 +22,7 @@ __all__ = [
     "Array",
     "Columns",
     "Floats",
+    "check_within_bounds",
     "column",
     "concatenate",
     "effective_size",
@@ -80,6 +81,13 @@ def column(table: Mapping[str, Array], name: str) -> Array:
     if name not in table:
         raise InputError(f"There is no column {name!r}. {suggest(name, table)}")
     return table[name]
+
+
+def check_within_bounds(table: Mapping[str, Array], name: str, low: float | None, high: float | None) -> None:
+    """Refuse control-region events whose feature `name` breaks its bounds. None leaves a side open."""
+    values = table[name]
+    if outside := (0 if low is None else (values < low).sum()) + (0 if high is None else (values > high).sum()):
+        raise InputError(f"{outside} control-region events have {name!r} outside its bounds [{low}, {high}].")
 
 
 def weights(table: Mapping[str, Array]) -> Floats:

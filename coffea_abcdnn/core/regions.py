@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, column, in_precision_of
+from coffea_abcdnn.core.columns import Array, Columns, column, in_precision_of, take
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.intervals import Interval, parse_interval
 
-__all__ = ["MAX_CELLS", "NO_CELL", "Cells", "Regions"]
+__all__ = ["MAX_CELLS", "NO_CELL", "Cells", "Regions", "in_cells"]
 
 MAX_CELLS = 1000
 NO_CELL = -1
@@ -76,10 +76,14 @@ class Regions:
         return math.prod(self.shape)
 
     @property
+    def blind(self) -> tuple[int, ...]:
+        """The signal regions' and the excluded cells."""
+        return tuple(sorted(set(self.excluded).union(*self.signal.values())))
+
+    @property
     def control(self) -> tuple[int, ...]:
         """The cells whose data may be used."""
-        hidden = set(self.excluded).union(*self.signal.values())
-        return tuple(cell for cell in range(self.size) if cell not in hidden)
+        return tuple(sorted(set(range(self.size)) - set(self.blind)))
 
     @property
     def used(self) -> tuple[int, ...]:
@@ -149,8 +153,7 @@ class Regions:
         Returns:
             The grid with that cell as its signal region, and with the real ones excluded.
         """
-        excluded = sorted(set(self.excluded).union(*self.signal.values()))
-        return replace(self, signal={self.label(cell): (cell,)}, excluded=tuple(excluded))
+        return replace(self, signal={self.label(cell): (cell,)}, excluded=self.blind)
 
     def _check_edges(self) -> None:
         if not self.edges:
@@ -176,6 +179,12 @@ class Regions:
                 raise InputError(f"{name!r} is not a control variable. {suggest(name, self.edges)}")
             chosen[name] = _bins(name, self.edges[name], np.atleast_1d(np.array(wanted, object)).tolist())
         return tuple(int(np.ravel_multi_index(at, self.shape)) for at in itertools.product(*chosen.values()))
+
+
+def in_cells(table: Columns, regions: Regions, cells: Iterable[int]) -> Columns:
+    """The events of `table` in these `cells`. If that is all of them, it is the table itself."""
+    inside = np.isin(regions.cells(table), list(cells))
+    return table if inside.all() else take(table, inside)
 
 
 def _bin_label(name: str, edges: Sequence[float], index: int) -> str:

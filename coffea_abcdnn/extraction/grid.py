@@ -10,7 +10,7 @@ import numpy as np
 from coffea_abcdnn.config.analysis import AnalysisSettings
 from coffea_abcdnn.core.columns import CATEGORY, ERA, IDENTITY, WEIGHT, Columns, length, take
 from coffea_abcdnn.core.errors import InputError
-from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.core.samples import SIMULATION, Background, Samples
 from coffea_abcdnn.extraction.blinding import Fingerprints, Opening, order_of_magnitude
 from coffea_abcdnn.extraction.datasets import Dataset
@@ -95,7 +95,7 @@ def grid_selectors(
     plain = ChunkSelector(processor, tuple(config.features), regions, tuple(config.categories), config.drop_invalid)
     return plain, replace(
         plain,
-        blind=tuple(sorted(set(range(regions.size)) - set(regions.control))),
+        blind=regions.blind,
         opened=tuple(cell for name in (part and part.regions) or regions.signal for cell in regions.signal[name]),
         opening=Opening.of(config, observables),
         entry_numbers=config.entry_numbers,
@@ -111,7 +111,7 @@ def _fingerprints(
     for each in simulated:
         if not each.dataset.variation:
             table = {name: each.table[name] for name in (*names, *IDENTITY)}
-            by_sample.setdefault(each.dataset.sample, []).append(take(table, np.isin(regions.cells(table), cells)))
+            by_sample.setdefault(each.dataset.sample, []).append(in_cells(table, regions, cells))
     return tuple(Fingerprints.of(sample, tables, names) for sample, tables in by_sample.items())
 
 

@@ -15,6 +15,7 @@ from coffea_abcdnn.core.nuisance import SIDES, split_side
 from coffea_abcdnn.core.variations import Variations
 from coffea_abcdnn.extraction.datasets import Dataset
 from coffea_abcdnn.extraction.tables import in_order
+from coffea_abcdnn.extraction.weights import LEAST_NEGATIVE
 
 __all__ = ["Tables", "check_systematics", "joined_process", "signal_descriptions"]
 
@@ -23,7 +24,6 @@ Tables = Mapping[tuple[str, str, str | None], Columns]
 
 _LARGEST_CHANGE = 5.0  # of a dataset's Σ|w| in a variation
 _ONE_SIDED = 1.1  # Two sides that both change it by more, and the same way, are not about this nominal.
-_LEAST_NEGATIVE = 5
 
 
 def joined_process(datasets: Sequence[Dataset], tables: Tables, config: AnalysisSettings) -> tuple[Columns, Variations]:
@@ -120,7 +120,7 @@ def _varied_weights(name: str, systematic: Systematic | None, dataset: Dataset, 
     varied = {column: table.get(column, nominal.astype(np.float32)) for column in columns}
     if systematic.weight and (expected := abs(nominal).sum()):
         low, high = sorted(abs(values).sum() / expected for values in varied.values())
-        lost_signs = (nominal < 0).sum() >= _LEAST_NEGATIVE and any((values >= 0).all() for values in varied.values())
+        lost_signs = (nominal < 0).sum() >= LEAST_NEGATIVE and any((values >= 0).all() for values in varied.values())
         if lost_signs or low > _ONE_SIDED or high < 1 / _ONE_SIDED or high > _LARGEST_CHANGE * max(low, 1):
             raise InputError(
                 f"systematics.{name}: in {dataset.name!r} its weights are {low:.2f} and {high:.2f} times the nominal "

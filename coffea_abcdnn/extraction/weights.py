@@ -15,12 +15,12 @@ from coffea_abcdnn.extraction.datasets import Dataset
 from coffea_abcdnn.extraction.files import FINAL_WEIGHTS, GENERATOR_WEIGHTS, SKIM_FACTOR
 from coffea_abcdnn.extraction.processor import BRANCHES, flat
 
-__all__ = ["WeightSums", "data_fraction", "event_weights", "normalisation"]
+__all__ = ["LEAST_NEGATIVE", "WeightSums", "data_fraction", "event_weights", "normalisation"]
 
 _USUAL, _NEAR = 1.25, 1.67  # A product of scale factors is usually, and nearly always, this near to 1 on average;
 _FAR = 5.0  # and even with a K-factor or an efficiency, nearer than this.
 _AGREEMENT = 0.1  # between two accounts of Σw
-_LEAST_NEGATIVE = 5
+LEAST_NEGATIVE = 5  # So many negative weights that all turn positive have lost their sign.
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _check_returned_weights(
     count, generator = sum(each.selected for each in sums), math.fsum(each.generator_size for each in sums)
     returned = math.fsum(sizes) if sizes else generator
     ratio = _distance(returned, generator)
-    if sum(each.negative for each in sums) >= _LEAST_NEGATIVE and not any(each.still_negative for each in sums):
+    if sum(each.negative for each in sums) >= LEAST_NEGATIVE and not any(each.still_negative for each in sums):
         raise InputError(
             f"The processor's {WEIGHT!r} is the whole event weight, but it is positive wherever {column} is negative "
             f"in {dataset.name!r}. Multiply it by {column}."

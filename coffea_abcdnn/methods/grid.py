@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from coffea_abcdnn.config.analysis import AnalysisSettings
-from coffea_abcdnn.core.columns import Columns, concatenate, scaled, take, without_varied_weights
+from coffea_abcdnn.core.columns import Columns, concatenate, scaled, without_varied_weights
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.prediction import Closure, Estimate
-from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.methods.binning import binnings
@@ -192,11 +190,9 @@ def _validation_layouts(settings: AnalysisSettings) -> Iterator[tuple[str, Regio
         chosen = grid.select(cells)
         if blind := set(chosen) - set(grid.control):
             raise InputError(f"validation.regions.{name} holds {grid.label(min(blind))}, which is blind.")
-        hidden = tuple(sorted(set(range(grid.size)) - set(grid.control)))
-        yield name, replace(grid, signal={name: chosen}, excluded=hidden)
+        yield name, replace(grid, signal={name: chosen}, excluded=grid.blind)
 
 
 def _within(table: Columns, regions: Regions, signal: str | None = None) -> Columns:
     """The events of the control regions, or of one signal region."""
-    cells = regions.control if signal is None else regions.signal[signal]
-    return take(table, np.isin(regions.cells(table), cells))
+    return in_cells(table, regions, regions.control if signal is None else regions.signal[signal])

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from coffea_abcdnn.config.validation import UnblindPart
-from coffea_abcdnn.core.columns import Columns, concatenate, scaled, take
+from coffea_abcdnn.core.columns import concatenate, scaled
 from coffea_abcdnn.core.derived import unrolled
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.regions import in_cells
 from coffea_abcdnn.core.restriction import passing, scaled_prediction
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.extraction.job import Job
@@ -109,9 +110,7 @@ def _eras(job: Job, outcome: Outcome, own: CategoryOutcome) -> Eras:
     if regions is None:  # The simulated backgrounds are then those of the signal region.
         return Eras.fit(job.config.eras, replace(own.samples, backgrounds={}), features, outcome.controls)
 
-    def in_controls(table: Columns) -> Columns:
-        return take(table, np.isin(regions.cells(table), regions.control))
-
+    in_controls = partial(in_cells, regions=regions, cells=regions.control)
     samples = replace(own.samples, simulation=None, shifted={}).selected(in_controls)
     return Eras.fit(job.config.eras, samples, [name for name in features if name in samples.data], list(regions.edges))
 

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
-from coffea_abcdnn.core.columns import Columns, take
-from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.core.columns import Columns, check_within_bounds, take
 from coffea_abcdnn.core.prediction import Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples, signal_key
@@ -44,7 +43,8 @@ class Abcd(WithAbcdYield):
         from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 
         check_layout(regions)
-        _check_bounds(job.config, samples)
+        for name, feature in job.config.features.items():  # The predicted events are control-region events.
+            check_within_bounds(samples.data, name, *feature.bounds)
         signals = [
             each.added for key, each in samples.perturbations.items() if key.startswith(signal_key("")) and each.added
         ]
@@ -60,11 +60,3 @@ def _smallest_region(samples: Samples, regions: Regions) -> Columns:
     cells = regions.cells(samples.data)
     sizes = np.bincount(cells, minlength=regions.size)
     return take(samples.data, cells == min(regions.control, key=lambda cell: sizes[cell] or len(cells)))
-
-
-def _check_bounds(settings: AnalysisSettings, samples: Samples) -> None:
-    """The predicted events are control-region events, so they keep to any bounds that those keep to."""
-    for name, feature in settings.features.items():
-        (low, high), values = feature.bounds, samples.data[name]
-        if outside := (0 if low is None else (values < low).sum()) + (0 if high is None else (values > high).sum()):
-            raise InputError(f"{outside} control-region events have {name!r} outside its bounds [{low}, {high}].")

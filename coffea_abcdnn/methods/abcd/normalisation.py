@@ -9,10 +9,11 @@ from coffea_abcdnn.core.columns import Array, Columns, Floats, weights
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import YIELD_EXTRAPOLATION, Nuisance, Rate, yield_statistics
 from coffea_abcdnn.core.prediction import Yield
+from coffea_abcdnn.core.regions import in_cells
 from coffea_abcdnn.core.samples import Perturbation
 from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.stencil import Stencil
-from coffea_abcdnn.methods.abcd.target import Target, in_cells
+from coffea_abcdnn.methods.abcd.target import Target
 from coffea_abcdnn.methods.abcd.yields import Extrapolation
 
 __all__ = ["Normalisation", "cell_sums", "normalise"]

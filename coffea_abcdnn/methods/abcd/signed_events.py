@@ -16,9 +16,9 @@ from coffea_abcdnn.core.columns import (
     take,
     weights,
 )
-from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.methods.abcd.randomness import uniforms
-from coffea_abcdnn.methods.abcd.target import in_cells, needed_columns
+from coffea_abcdnn.methods.abcd.target import needed_columns
 
 __all__ = ["SignedEvents", "added_events", "hashed", "merged"]
 

@@ -14,16 +14,15 @@ from coffea_abcdnn.core.columns import (
     column,
     concatenate,
     length,
-    take,
     weights,
 )
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import Nuisance, normalisation
-from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.methods.abcd.refinement import cell_sizes
 
-__all__ = ["Target", "check_filled", "in_cells", "labels", "needed_columns"]
+__all__ = ["Target", "check_filled", "labels", "needed_columns"]
 
 
 def needed_columns(table: Columns, names: Iterable[str], sample: str) -> Columns:
@@ -42,11 +41,6 @@ def needed_columns(table: Columns, names: Iterable[str], sample: str) -> Columns
 def labels(table: Columns) -> Columns:
     """The columns that name each row's source event."""
     return {name: table[name] for name in (*IDENTITY, SUBTRACTED) if name in table}
-
-
-def in_cells(table: Columns, regions: Regions, cells: Iterable[int]) -> Columns:
-    inside = np.isin(regions.cells(table), list(cells))
-    return table if inside.all() else take(table, inside)
 
 
 def check_filled(table: Columns, regions: Regions, cells: Iterable[int], sample: str, least: float = 0) -> None:

@@ -6,11 +6,11 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import WEIGHT, Columns, Floats, concatenate, length, scaled, take, weights
 from coffea_abcdnn.core.prediction import Estimate
+from coffea_abcdnn.core.regions import in_cells
 from coffea_abcdnn.flow.density_ratio import softmax
 from coffea_abcdnn.methods.abcd.classifier import CellClassifier
 from coffea_abcdnn.methods.abcd.controls import ControlValues
 from coffea_abcdnn.methods.abcd.randomness import drawn_cells
-from coffea_abcdnn.methods.abcd.target import in_cells
 from coffea_abcdnn.methods.abcdnn.diagnostics import FlowDiagnostics
 from coffea_abcdnn.methods.abcdnn.model import Model
 from coffea_abcdnn.methods.abcdnn.predictor import Predictor

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Columns
+from coffea_abcdnn.core.columns import Columns, check_within_bounds
 from coffea_abcdnn.core.errors import InputError, suggest
-from coffea_abcdnn.core.regions import Regions
+from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.flow.preprocessor import Bounds
 from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.stencil import check_layout
-from coffea_abcdnn.methods.abcd.target import Target, check_filled, in_cells, needed_columns
+from coffea_abcdnn.methods.abcd.target import Target, check_filled, needed_columns
 
 __all__ = ["LEAST_EVENTS", "Inputs", "check_bounds", "check_size"]
 
@@ -82,9 +82,7 @@ def check_bounds(inputs: Inputs, bounds: Mapping[str, Bounds]) -> None:
         if name not in inputs.features:
             hint = suggest(name, inputs.features)
             raise InputError(f"There are bounds for {name!r}, which is not a feature. {hint}")
-        values = inputs.data.events[name]
-        if outside := (0 if low is None else (values < low).sum()) + (0 if high is None else (values > high).sum()):
-            raise InputError(f"{outside} control-region events have {name!r} outside its bounds [{low}, {high}].")
+        check_within_bounds(inputs.data.events, name, low, high)
 
 
 def _check_resolution(table: Columns, name: str) -> None:

@@ -12,10 +12,11 @@ from coffea_abcdnn.core.columns import (
 )
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.nuisance import SIDES, Nuisance, normalisation, split_side
+from coffea_abcdnn.core.regions import in_cells
 from coffea_abcdnn.core.samples import Perturbation, Samples
 from coffea_abcdnn.methods.abcd.normalisation import cell_sums
 from coffea_abcdnn.methods.abcd.signed_events import SignedEvents, added_events, hashed, merged
-from coffea_abcdnn.methods.abcd.target import check_filled, in_cells, needed_columns
+from coffea_abcdnn.methods.abcd.target import check_filled, needed_columns
 from coffea_abcdnn.methods.abcdnn.inputs import Inputs
 
 __all__ = ["Perturbations"]
