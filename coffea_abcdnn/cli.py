@@ -42,12 +42,12 @@ def run(
 
     checked = Config.load(config)
 
-    import rich
+    from rich.console import Console
 
     from coffea_abcdnn.workflow import runs
 
     if (result := runs.run(checked, output, step=step, fresh=fresh)) is not None:
-        rich.print(result)
+        Console().print(result)
         typer.echo(f"Report: {Path(output, 'report.html')}")
 
 
@@ -111,11 +111,11 @@ def limit(
     against: Annotated[str | None, typer.Option(metavar="PARAMETER", help="The x axis of the limit's figure.")] = None,
 ) -> None:
     """Set a limit on each signal, and add the fit's statistics to the report."""
-    import rich
+    from rich.console import Console
 
     from coffea_abcdnn.report.limits import write_limits
 
-    rich.print(statistics := write_limits(folder, review=review, against=against))
+    Console().print(statistics := write_limits(folder, review=review, against=against))
     if statistics.report:
         typer.echo(f"Report: {statistics.report}")
 
