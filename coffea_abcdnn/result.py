@@ -59,6 +59,7 @@ class Result(Assessment):
         chosen_signals: The signals to draw, or None to choose.
         stored_findings: The verdict and the uncertainties as they were saved.
         eras: How the prediction divides among the eras, if there are any.
+        pseudo_data: By signal region, the fit to the non-closure of any samples with `role: pseudo_data`.
         stored_channels: The fit's templates as they were saved.
     """
 

@@ -14,7 +14,7 @@ from test_hemispheres import random_jets
 from coffea_abcdnn import Binning, Hemispheres, estimate_mixing
 from coffea_abcdnn.hemispheres.kinematics import KINEMATICS, kinematics
 from coffea_abcdnn.methods.mixing.reweighting import NormalScores, Reweighting, Scored, moments
-from coffea_abcdnn.methods.mixing.spurious import fit_basis
+from coffea_abcdnn.methods.mixing.spurious import fit_replicas
 from coffea_abcdnn.methods.mixing.trees import exported
 
 QUADRATIC = np.r_[np.full(5, 1e-3), np.full(8, 1e9)]  # precisions that free the first terms and fix the others
@@ -109,7 +109,7 @@ def test_the_basis_fit_finds_a_planted_slope_and_a_planted_signal(slope, strengt
     signal = 400 * np.exp(-((np.arange(12) - 8) ** 2) / 1.5)
     mean = background * (1 + slope * np.cos(np.pi * (np.arange(12) + 0.5) / 12)) + strength * signal
     drawn, predicted = (rng.poisson(each, (20, 12)).astype(float) for each in (mean, background))
-    fit = fit_basis(drawn, predicted, background, {"s": signal})
+    fit = fit_replicas(drawn, predicted, background, {"s": signal})
     assert fit.coefficients == pytest.approx([0, slope] if slope else [0], abs=0.008)
     assert fit.coefficient_errors[0] == pytest.approx((2 / 20 / 24_000) ** 0.5, rel=0.25)
     assert fit.spurious["s"].mu == pytest.approx(strength, abs=0.1)

@@ -196,6 +196,8 @@ class AnalysisSettings(Section):
                 )
         if not {"data", None} & set(roles.values()):
             raise ValueError("No sample has `role: data`.")
+        if self.validation.pseudo_data_sets and "pseudo_data" not in roles.values():
+            raise ValueError("validation.pseudo_data_sets needs a sample with `role: pseudo_data`.")
         copies = Counter(sample.shift for name, sample in self.samples.items() if roles[name] == "simulation")
         for shift, count in copies.items():
             if count != copies[None]:

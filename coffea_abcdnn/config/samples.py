@@ -11,7 +11,7 @@ from coffea_abcdnn.core.nuisance import split_side
 
 __all__ = ["SIMULATED", "Role", "Sample"]
 
-Role = Literal["data", "simulation", "background", "signal", "recipients", "validation"]
+Role = Literal["data", "simulation", "background", "signal", "recipients", "validation", "pseudo_data"]
 SIMULATED = ("simulation", "background", "signal")
 
 

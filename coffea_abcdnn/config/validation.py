@@ -25,6 +25,7 @@ class ValidationSettings(Section):
     regions: dict[Name, Cells] = {}
     simulation: bool | None = None
     injection: Annotated[dict[Name, Positive], BeforeValidator(_at_strength_one)] = {}
+    pseudo_data_sets: Annotated[int, Field(ge=1, le=100)] | None = None
 
 
 class UnblindPart(Section):

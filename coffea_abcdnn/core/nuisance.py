@@ -89,6 +89,7 @@ _LABELS = {
     "reweighting": "Reweighting",
     "extrapolation": "Extrapolation",
     "nonclosure": "Non-closure",
+    "pseudo_data": "Pseudo-data",
     "mixing_bias": "Mixing bias",
     "mixing_alpha": "Mixing α",
     "total": "Total",

@@ -24,7 +24,7 @@ _SAME_PROCESS = re.compile(
 
 def check_eras(datasets: Sequence["Dataset"], config: AnalysisSettings) -> None:
     for dataset in datasets if config.eras else ():
-        if dataset.era is None and not dataset.simulated and dataset.role != "validation":
+        if dataset.era is None and not dataset.simulated and dataset.role not in ("validation", "pseudo_data"):
             raise InputError(f"{dataset.name!r} needs an `era`, or a `year` in its fileset: {', '.join(config.eras)}.")
         if dataset.era is not None and dataset.era not in config.eras:
             hint = suggest(dataset.era, config.eras)
@@ -96,8 +96,9 @@ def _check_twins(dataset: "Dataset", file: InputFile, other: "Dataset", twin: In
         apart |= dataset.role == "signal" and other.process != dataset.process
         problem = None if apart else ": its events would count twice."
     else:
-        leaks = "data" in (other.role, dataset.role) and (other.simulated or dataset.simulated)
-        problem = ", as data and as simulation: that would unblind it." if leaks else None
+        roles = (other.role, dataset.role)
+        shown = "pseudo-data" if "pseudo_data" in roles else "simulation" * (other.simulated or dataset.simulated)
+        problem = f", as data and as {shown}: that would unblind it." if shown and "data" in roles else None
     overlap = any(start < end and begin < stop for start, stop in file.ranges for begin, end in twin.ranges)
     if problem and overlap and (twin.url == file.url or whole_digest(twin.url) == whole_digest(file.url)):
         raise InputError(

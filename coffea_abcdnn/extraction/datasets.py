@@ -20,7 +20,7 @@ from coffea_abcdnn.extraction.scans import check_one_mass, scan_datasets, scan_p
 
 __all__ = ["Dataset", "FilesetMetadata", "file_ranks", "find_datasets", "list_datasets", "requests", "shifted_datasets"]
 
-_FIRST_RANKS = {"simulation": 1_000_000, "background": 2_000_000, "signal": 3_000_000}
+_FIRST_RANKS = {"simulation": 1_000_000, "background": 2_000_000, "signal": 3_000_000, "pseudo_data": 4_000_000}
 
 
 class FilesetMetadata(BaseModel):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
-from coffea_abcdnn.core.columns import CATEGORY, ERA, IDENTITY, WEIGHT, Columns, length, take
+from coffea_abcdnn.core.columns import CATEGORY, ERA, IDENTITY, WEIGHT, Columns, length, take, without_varied_weights
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.core.samples import SIMULATION, Background, Samples
@@ -37,11 +37,13 @@ class Extraction:
         samples: All of them but the signal regions' data. With categories, each table has the column `CATEGORY`.
         observed: The signal regions' data that are unblinded, or None while all are blind.
         cutflow: The account of them in summary.json.
+        pseudo_data: All mixes of the samples with that role, in every cell, or None.
     """
 
     samples: Samples
     observed: Columns | None
     cutflow: dict[str, Any]
+    pseudo_data: Columns | None = None
 
     def category(self, number: int) -> "Extraction":
         """The events of one of the config's categories."""
@@ -49,7 +51,8 @@ class Extraction:
         def select(table: Columns) -> Columns:
             return {name: values[table[CATEGORY] == number] for name, values in table.items() if name != CATEGORY}
 
-        return Extraction(self.samples.selected(select), self.observed and select(self.observed), self.cutflow)
+        observed, pseudo_data = (each and select(each) for each in (self.observed, self.pseudo_data))
+        return Extraction(self.samples.selected(select), observed, self.cutflow, pseudo_data)
 
 
 def extract_grid(job: Job) -> Extraction:
@@ -58,13 +61,17 @@ def extract_grid(job: Job) -> Extraction:
     selector, blinded = grid_selectors(config, job.processor, job.observables)
     # Simulation comes first, so that the workers can look for its events among the blind ones.
     simulated = collect(job, [each for each in (*job.datasets, *job.shifted_datasets) if each.simulated], selector)
-    blinded = replace(blinded, others=_fingerprints(simulated, config, blinded.blind))
-    recorded = collect(job, [each for each in job.datasets if not each.simulated], blinded)
+    stand_ins = collect(job, [each for each in job.datasets if each.role == "pseudo_data"], selector)
+    blinded = replace(blinded, others=_fingerprints([*simulated, *stand_ins], config, blinded.blind))
+    recorded = collect(job, [each for each in job.datasets if each.role == "data"], blinded)
     blind = not config.unblind or bool(regions.excluded)
     account = {key: entry for each in recorded for key, entry in each.normalise(job, blind=blind).items()}
     for each in simulated:
         entry = each.normalise(job, blind=False)
         account |= {} if each.dataset.variation else entry
+    for each in stand_ins:  # If they are mixed from the data, they are as many.
+        entry = each.normalise(job, blind=blind)
+        account |= {key: counts | {"kept": None} for key, counts in entry.items()} if blind else entry
     data, duplicates = _distinct(recorded)
     cutflow: dict[str, Any] = {
         "samples": account,
@@ -78,13 +85,14 @@ def extract_grid(job: Job) -> Extraction:
         data, observed = take(data, control), take(data, ~control)
     if job.collected is not None and not config.unblind:
         # The user's job read data and simulation at once, so a copy of the data can show only in the control regions.
-        for other in _fingerprints(simulated, config, regions.control):
+        for other in _fingerprints([*simulated, *stand_ins], config, regions.control):
             other.check(data, numbered=False)
     _check_filled(job, data, cutflow["regions"])
     _check_skipped_alike(simulated)
     samples = _samples(job, data, {each.dataset.key: each.table for each in simulated})
     job.steps.finish("extract")
-    return Extraction(samples, observed, cutflow)
+    pseudo_data = in_order(without_varied_weights(each.table) for each in stand_ins) if stand_ins else None
+    return Extraction(samples, observed, cutflow, pseudo_data)
 
 
 def grid_selectors(
@@ -105,9 +113,10 @@ def grid_selectors(
 def _fingerprints(
     simulated: Sequence[DatasetTable], config: AnalysisSettings, cells: Sequence[int]
 ) -> tuple[Fingerprints, ...]:
-    """Of each simulated sample's events in these cells."""
+    """Of each open sample's events in these cells."""
     regions, by_sample = config.grid, dict[str, list[Columns]]()
-    names = (*config.features, *regions.edges)
+    # A copy with other values is known by the first column, and the fitted one is what pseudo-data would show.
+    names = (*sorted(config.features, key=lambda name: name != config.observable), *regions.edges)
     for each in simulated:
         if not each.dataset.variation:
             table = {name: each.table[name] for name in (*names, *IDENTITY)}

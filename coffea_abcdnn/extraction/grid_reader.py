@@ -8,8 +8,7 @@ import awkward as ak
 import numpy as np
 
 from coffea_abcdnn.config.analysis import AnalysisSettings
-from coffea_abcdnn.config.samples import SIMULATED
-from coffea_abcdnn.core.columns import take
+from coffea_abcdnn.core.columns import MIXED_SET, take
 from coffea_abcdnn.core.template import stacked_hist
 from coffea_abcdnn.extraction.blinding import order_of_magnitude
 from coffea_abcdnn.extraction.chunks import Chunk
@@ -38,7 +37,7 @@ class GridReader:
         return wanted_output(self._processor, events, self._names)
 
     def keep(self, events: ak.Array, chunk: Chunk, output: Mapping[str, Any]) -> SelectedChunk:
-        selector = self._simulated if chunk.metadata["role"] in SIMULATED else self._blinded
+        selector = self._blinded if chunk.metadata["role"] == "data" else self._simulated
         kept = replace(selector, processor=Returned(output))(events, chunk)
         if selector is self._simulated or not self._blind:
             return kept
@@ -47,7 +46,7 @@ class GridReader:
         return replace(kept, dropped=kept.dropped | rough)
 
     def hists(self, chunk: Chunk, kept: SelectedChunk) -> Mapping[str, Any]:
-        if chunk.dataset[2] or not self._binnings:
+        if chunk.dataset[2] or MIXED_SET in kept.events or not self._binnings:
             return {}
         cells, sample = self._regions.cells(kept.events), chunk.dataset[0]
         parts = {

@@ -12,7 +12,7 @@ from coffea_abcdnn.core.regions import NO_CELL, Regions
 from coffea_abcdnn.extraction.blinding import Fingerprints, Opening
 from coffea_abcdnn.extraction.chunks import Chunk, identity
 from coffea_abcdnn.extraction.processor import UserProcessor
-from coffea_abcdnn.extraction.pseudo_data import one_mixed_set
+from coffea_abcdnn.extraction.pseudo_data import chosen_mixes
 from coffea_abcdnn.extraction.weights import WeightSums, event_weights
 
 __all__ = ["ChunkSelector", "SelectedChunk", "category_index"]
@@ -69,13 +69,13 @@ class ChunkSelector:
         rows, returned = self.processor.columns(
             events, [*names, *self.categories], optional=optional, weight_columns=chunk.weight_columns
         )
-        kept, factors = one_mixed_set(events, rows, chunk)
+        kept, factors, marks = chosen_mixes(events, rows, chunk)
         if not kept.all():
             rows, returned = rows[kept], take(returned, kept)
         weights, sums = event_weights(returned, rows, events, chunk)
-        weights = weights if (factors == 1).all() else scaled(weights, factors[kept])
+        weights = weights if (factors == 1).all() else scaled(weights, factors)
         numbers, numbered = _numbers(returned, take(identity(events), rows), chunk)
-        table = {name: returned[name] for name in names} | weights | numbers
+        table = {name: returned[name] for name in names} | weights | numbers | marks
         outside = self.regions.below(table) if self.regions else np.zeros(len(rows), bool)
         hidden = self._hidden(table, numbered=numbered)
         if self.categories:

@@ -47,6 +47,10 @@ class Shard:
             storage.write_bytes(location, content)
         return replace(cls.of(events), source=location or content)
 
+    def derived(self, events: Hemispheres, label: str) -> "Shard":
+        """The `events`, kept as these are: in a file beside this one, whose name ends in `label`, or as bytes."""
+        return Shard.keep(events, f"{self.source}-{label}" if isinstance(self.source, str) else None)
+
     def load(self) -> Hemispheres:
         """The events, with their weights scaled."""
         events = self.source

@@ -13,7 +13,9 @@ from coffea_abcdnn.core.regions import Regions, in_cells
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.methods.binning import binnings
+from coffea_abcdnn.methods.grid_pseudo_data import predict_pseudo_data
 from coffea_abcdnn.methods.protocol import CategoryOutcome, ChunkReader, Method, Outcome
+from coffea_abcdnn.methods.pseudo_data import PseudoData
 from coffea_abcdnn.methods.responses import perturbed, with_systematics
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ __all__ = ["GridMethod"]
 class GridMethod(Method):
     """Predicts signal regions from the other cells of `regions`. A subclass has only `predict` to write.
 
-    Eras, categories, validation regions, the closure test on simulation and the injection test then work.
+    Eras, categories, validation regions, pseudo-data, the closure test on simulation and the injection test then work.
     """
 
     @abstractmethod
@@ -138,6 +140,7 @@ class GridMethod(Method):
             estimate = with_systematics(self.predict(job, perturbed(samples), job.config.grid), samples)
             closures = (*self._validation_regions(job, samples), *self._simulation_closure(job, samples))
             injected = {name: self._injected(job, samples, name) for name in job.config.validation.injection}
+            pseudo_data = self._pseudo_data(job, extraction, estimate)
         except InputError as error:
             raise InputError(f"In the category {category!r}: {error}") if category else error from None
         # A region of the user's that the method tests by itself would count twice.
@@ -148,7 +151,21 @@ class GridMethod(Method):
         }
         own = (closure for closure in estimate.closures if closure.region not in named)
         estimate = replace(estimate, closures=(*own, *closures))
-        return CategoryOutcome(estimate, samples, self.bins(job, samples, estimate), extraction.observed, injected)
+        bins = self.bins(job, samples, estimate)
+        return CategoryOutcome(estimate, samples, bins, extraction.observed, injected, pseudo_data=pseudo_data)
+
+    def _pseudo_data(self, job: "Job", extraction: "Extraction", nominal: Estimate) -> PseudoData | None:
+        if extraction.pseudo_data is None:
+            return None
+        regions, samples = job.config.grid, extraction.samples
+        return predict_pseudo_data(
+            extraction.pseudo_data,
+            samples if self.uses_simulation else replace(samples, simulation=None),
+            regions,
+            nominal,
+            lambda inputs: self.predict(job, perturbed(inputs), regions),
+            job.config.validation.pseudo_data_sets,
+        )
 
     def _validation_regions(self, job: "Job", samples: Samples) -> Iterator[Closure]:
         """Predict each of the user's regions without its data."""

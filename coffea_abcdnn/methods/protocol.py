@@ -14,6 +14,7 @@ from coffea_abcdnn.core.prediction import Estimate
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Samples
 from coffea_abcdnn.core.template import Binning
+from coffea_abcdnn.methods.pseudo_data import PseudoData
 
 if TYPE_CHECKING:
     from coffea_abcdnn.extraction.chunks import Chunk
@@ -35,6 +36,7 @@ class CategoryOutcome:
         injected: For each signal of the config's injection test, the estimate with that signal among the data.
         record: Further content of this category's summary.json.
         files: Further outputs, by their path in the category's folder: their content, or a local file to copy.
+        pseudo_data: The method's predictions of any samples with `role: pseudo_data`.
     """
 
     estimate: Estimate
@@ -44,6 +46,7 @@ class CategoryOutcome:
     injected: Mapping[str, Estimate] = field(default_factory=dict)
     record: Mapping[str, Any] = field(default_factory=dict)
     files: Mapping[str, bytes | Path] = field(default_factory=dict)
+    pseudo_data: PseudoData | None = None
 
 
 @dataclass(frozen=True)

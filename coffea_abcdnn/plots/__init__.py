@@ -5,6 +5,7 @@ from coffea_abcdnn.plots.checks import contamination, correlations, uncertaintie
 from coffea_abcdnn.plots.distributions import closure, fit_observable, region_grid, signal_region
 from coffea_abcdnn.plots.flow import learned_maps, training
 from coffea_abcdnn.plots.method import method_figures
+from coffea_abcdnn.plots.non_closure import pseudo_data
 from coffea_abcdnn.plots.scan import limit_scan
 from coffea_abcdnn.plots.statistics import impacts, post_fit, pulls
 
@@ -19,6 +20,7 @@ __all__ = [
     "method_figures",
     "mixing",
     "post_fit",
+    "pseudo_data",
     "pulls",
     "region_grid",
     "signal_region",

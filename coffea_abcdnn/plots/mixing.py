@@ -10,6 +10,7 @@ from scipy.special import chdtri
 from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
 from coffea_abcdnn.plots.method import CaptionedFigure, method_figures
+from coffea_abcdnn.plots.non_closure import CAPTION, basis_fits
 from coffea_abcdnn.plots.style import BLUE, GREY, ORANGE, RED, headed, panels, plain, ratio_panels, styled
 from coffea_abcdnn.validation import Assessment
 
@@ -35,11 +36,7 @@ def _figures(diagnostics: MixingDiagnostics, result: Assessment) -> Iterator[Cap
         )
         yield "replica_bias", caption, headed(replica_bias(diagnostics), result.label)
     if diagnostics.basis_fits:
-        caption = (
-            "Mixed pseudo-data against their own prediction in the signal region. Each fitted basis function is a "
-            "nuisance parameter. A spurious signal is what that fit finds when a signal's template joins it."
-        )
-        yield "pseudo_data", caption, headed(pseudo_data(diagnostics), result.label)
+        yield "pseudo_data", f"The replicas {CAPTION}", headed(pseudo_data(diagnostics), result.label)
     for name in diagnostics.simulations:
         caption = f"The prediction and the simulation {name}, scaled to the same yield. The verdict does not use this."
         yield f"simulation_{name}", caption, headed(beside_simulation(diagnostics, name), result.label)
@@ -173,7 +170,6 @@ def signal_survival(diagnostics: MixingDiagnostics, signal: str) -> Figure:
     return figure
 
 
-@styled
 def pseudo_data(diagnostics: MixingDiagnostics) -> Figure:
     """The mean non-closure of mixed pseudo-data in the fitted feature, with the basis functions that describe it.
 
@@ -185,23 +181,7 @@ def pseudo_data(diagnostics: MixingDiagnostics) -> Figure:
     """
     if not diagnostics.basis_fits:
         raise InputError("This run has no fit to pseudo-data, which needs `replicas` and `reweight`.")
-    binning = next(iter(diagnostics.binnings.values()))
-    figure, grid = panels(len(diagnostics.basis_fits))
-    for axes, (window, fit) in zip(grid, diagnostics.basis_fits.items(), strict=True):
-        used, centres = np.isfinite(fit.errors), (binning.edges[1:] + binning.edges[:-1]) / 2
-        points = centres[used], 100 * fit.residual[used], 100 * fit.errors[used]
-        axes.errorbar(*points, fmt="s", color=BLUE, markerfacecolor="white", label="Pseudo-data")
-        terms = f"Fit of {len(fit.basis)} term{'s' * (len(fit.basis) > 1)}"
-        axes.stairs(100 * fit.coefficients @ fit.basis, binning.edges, baseline=None, color=RED, label=terms)
-        if fit.spurious:
-            name, worst = max(fit.spurious.items(), key=lambda each: abs(each[1].mu) / each[1].counting)
-            axes.plot([], [], " ", label=plain(f"Spurious {name}: μ = {worst.mu:.2g} ± {worst.error:.2g}"))
-        reach = 2 * np.quantile(np.abs(points[1]) + points[2], 0.9)
-        axes.axhline(0, color=GREY, linewidth=0.8)
-        axes.set(xlim=binning.edges[[0, -1]], ylim=(-reach, 1.6 * reach), xlabel=plain(binning.title))
-        axes.set_ylabel("Pseudo-data / prediction − 1 [%]")
-        axes.legend(loc="upper left", title=plain(window) if len(grid) > 1 else None)
-    return figure
+    return basis_fits(diagnostics.basis_fits, next(iter(diagnostics.binnings.values())))
 
 
 @styled

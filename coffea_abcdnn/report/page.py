@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from coffea_abcdnn import plots, storage
 from coffea_abcdnn.plots.labels import region_text
+from coffea_abcdnn.plots.non_closure import CAPTION
 from coffea_abcdnn.report.rendering import REPORT, Image, embedded, render, saved
 from coffea_abcdnn.report.summary import summary
 from coffea_abcdnn.report.tables import budget_tables, closure_tables, control_table, yield_table
@@ -80,6 +81,8 @@ def _figures(result: Assessment) -> Iterator[tuple[str, str, str, Figure]]:
                 "The band is the uncertainty of the shape, before any widening."
             )
             yield "validation", f"closure_{number}", caption, plots.closure(result, held.closure.region)
+    if result.pseudo_data:
+        yield "validation", "pseudo_data_sets", f"The pseudo-data {CAPTION}", plots.pseudo_data(result)
     if len(result.features) > 1:
         caption = "Correlation coefficients, with each feature's tails clipped at 2.5 standard widths."
         yield "validation", "correlations", caption, plots.correlations(result)

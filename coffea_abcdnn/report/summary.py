@@ -84,6 +84,7 @@ def _signal_region(result: Assessment, name: str) -> dict[str, Any]:
         "backgrounds": {key: float(weights(each.events).sum()) for key, each in region.backgrounds.items()},
         "total_background": {"value": total.value, "error": total.error},
         "signals": {key: float(weights(events).sum()) for key, events in region.signals.items()},
+        **({"pseudo_data": result.pseudo_data[name].summary()} if name in result.pseudo_data else {}),
         **({} if region.observed is None else {"observed": float(weights(region.observed).sum()), **unblinded}),
     }
 

@@ -14,6 +14,7 @@ from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Samples
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.core.variations import Variations
+from coffea_abcdnn.methods.basis_fit import BasisFit
 from coffea_abcdnn.methods.eras import Eras
 from coffea_abcdnn.validation.comparison import HeldOut
 from coffea_abcdnn.validation.control import ControlRegion
@@ -107,6 +108,7 @@ class Assessment:
     chosen_signals: tuple[str, ...] | None = None
     stored_findings: Findings | None = None
     eras: Eras | None = None
+    pseudo_data: Mapping[str, BasisFit] = field(default_factory=dict, kw_only=True)
 
     @property
     def features(self) -> list[str]:

@@ -24,6 +24,7 @@ from coffea_abcdnn.methods.eras import Eras
 from coffea_abcdnn.result import Result
 from coffea_abcdnn.search import Search
 from coffea_abcdnn.validation.assessment import Label
+from coffea_abcdnn.validation.pseudo_data import with_pseudo_data
 
 __all__ = ["assemble"]
 
@@ -86,7 +87,11 @@ def _result(job: Job, outcome: Outcome, category: str, own: CategoryOutcome, rec
         chosen_signals=None if figures.signals is None else tuple(figures.signals),
         eras=_eras(job, outcome, own) if config.eras else None,
     )
-    return result.select(config.fit.selection) if config.fit.selection else result
+    cut = config.fit.selection
+    result = result.select(cut) if cut else result
+    if own.pseudo_data is None:
+        return result
+    return with_pseudo_data(result, own.pseudo_data, job.observables.selection(cut) if cut else None)
 
 
 def _with_observables(job: Job, own: CategoryOutcome) -> dict[str, Binning]:

@@ -10,6 +10,8 @@ import numpy as np
 from coffea_abcdnn.core.columns import (
     ERA,
     IDENTITY,
+    MIXED_SET,
+    MIXED_SETS,
     WEIGHT,
     Array,
     Columns,
@@ -96,7 +98,8 @@ class Analysis:
         rows, table = self.observe(events, sample.tags() if jets else None)
         factors = {name: np.asarray(each)[rows] for name, each in sample.carried.items() if is_weight(name)}
         table |= {name: (factor * table[WEIGHT]).astype(np.float32) for name, factor in factors.items()}
-        table |= {name: np.asarray(events[name])[rows] for name in IDENTITY}
+        marks = [name for name in (MIXED_SET, MIXED_SETS) if name in sample.carried]
+        table |= {name: np.asarray(events[name])[rows] for name in (*IDENTITY, *marks)}
         return rows, table | {HASH: sample.keys.hashes[rows]}
 
     def histograms(self, table: Columns, binnings: Mapping[str, Binning]) -> dict[str, Floats]:

@@ -14,12 +14,13 @@ from coffea_abcdnn.core.prediction import Closure, Estimate, Prediction, Yield
 from coffea_abcdnn.core.samples import Background, Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.core.variations import Variations
+from coffea_abcdnn.methods.basis_fit import BasisFit
 from coffea_abcdnn.methods.mixing import findings
 from coffea_abcdnn.methods.mixing.analysis import SCORE, Analysis, Mapper, public, serially
 from coffea_abcdnn.methods.mixing.application import apply
 from coffea_abcdnn.methods.mixing.choice import scheme_of
 from coffea_abcdnn.methods.mixing.correction import Correction
-from coffea_abcdnn.methods.mixing.diagnostics import BasisFit, Bias, MixingDiagnostics, Pulls, Scan
+from coffea_abcdnn.methods.mixing.diagnostics import Bias, MixingDiagnostics, Pulls, Scan
 from coffea_abcdnn.methods.mixing.replicas import Replicas, median_bias, study
 from coffea_abcdnn.methods.mixing.responses import Contribution, Responses, signal_response, with_responses
 from coffea_abcdnn.methods.mixing.samples import MixingSamples, Process, in_windows, tabulated
@@ -28,7 +29,7 @@ from coffea_abcdnn.methods.mixing.secrecy import Secret
 from coffea_abcdnn.methods.mixing.settings import MixingSettings
 from coffea_abcdnn.methods.mixing.sideband_fit import SidebandFit, WeightInputs
 from coffea_abcdnn.methods.mixing.sidebands import measure_pulls, yield_scatter
-from coffea_abcdnn.methods.mixing.spurious import fit_basis, refitted, with_basis_nuisances
+from coffea_abcdnn.methods.mixing.spurious import fit_replicas, refitted, with_basis_nuisances
 
 __all__ = ["Category", "Plan"]
 
@@ -175,7 +176,7 @@ class Category:
                     for name, ((events, _), each) in self.signals.items()
                 }
                 background = binning.fill(fit.inside[at].table).values * fit.normalisation
-                fits[window] = fit_basis(drawn[fitted][:, at], predicted[fitted][:, at], background, net)
+                fits[window] = fit_replicas(drawn[fitted][:, at], predicted[fitted][:, at], background, net)
         return ReplicaStudy(
             {name: median_bias(drawn[name], predicted[name], plan.seed) for name in binnings}, scan, fits
         )
@@ -183,7 +184,7 @@ class Category:
     def estimate(self, roc_area: float | None = None, study: ReplicaStudy | None = None) -> Estimate:
         """Correct, test and widen. `roc_area` is the classifier's, and a given `study` replaces its own."""
         study, windows = study or self.replicas, self.analysis.windows
-        fit, binning = self._corrected(self.fit, study), next(iter(self.binnings.values()))
+        fit, binning = self.corrected(self.fit, study), next(iter(self.binnings.values()))
         control, sidebands = fit.application.control, fit.held_out
         pulls = measure_pulls(fit.application.sidebands, sidebands, control, binning)
         predictions = fit.predictions(in_fit=True, alpha=pulls.alpha)
@@ -235,8 +236,8 @@ class Category:
             size = self.samples.backgrounds[name].uncertainty
             yield from (part.with_rate(normalisation(name), Rate.symmetric(size)) if size else part for part in parts)
 
-    def _corrected(self, fit: SidebandFit, study: ReplicaStudy) -> SidebandFit:
-        """Without weights, the replicas' median bias is taken out, as published."""
+    def corrected(self, fit: SidebandFit, study: ReplicaStudy) -> SidebandFit:
+        """A `fit` as it is used. Without weights, the median bias of the `study` is taken out, as published."""
         if self.plan.settings.reweights or not study.bias:
             return fit
         shapes = [*self.fit.inside, self.fit.application.sidebands]
@@ -248,7 +249,7 @@ class Category:
         if fit.inner_band:
             yield fit.inner_band
         for name, each in self.validations.items():
-            corrected = self._corrected(each, study)
+            corrected = self.corrected(each, study)
             yield from corrected.window_closures(name)
             yield corrected.sideband_closure(f"{name}, sidebands")
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.core.template import Binning
+from coffea_abcdnn.methods.basis_fit import BasisFit
 
-__all__ = ["BasisFit", "Bias", "MixingDiagnostics", "Plane", "Pulls", "Scan", "SpuriousSignal", "Survival"]
+__all__ = ["Bias", "MixingDiagnostics", "Plane", "Pulls", "Scan", "Survival"]
 
 _NO_SENSITIVITY = 0.8  # the share of a signal that survives, above which too little is left to fit
 _FROM_SIDEBANDS = -0.5  # a negative share, below which a fit mostly sees the weights move
@@ -80,41 +81,6 @@ class Survival:
 
 
 @dataclass(frozen=True)
-class SpuriousSignal:
-    """The signal strength `mu` ± `error` that the non-closure of pseudo-data fakes, and the data's `counting` error."""
-
-    mu: float
-    error: float
-    counting: float
-
-    @property
-    def significant(self) -> bool:
-        """Whether it exceeds twice its own error, and half of the data's."""
-        return abs(self.mu) > max(2 * self.error, self.counting / 2)
-
-
-@dataclass(frozen=True)
-class BasisFit:
-    """The non-closure of pseudo-data in one window, in the bins of the fitted feature.
-
-    Args:
-        residual: The mean of pseudo-data / prediction − 1.
-        errors: Its errors.
-        basis: The functions that are fitted to it, as (terms, bins).
-        coefficients: Their factors.
-        coefficient_errors: The errors of those.
-        spurious: By signal, what is found when its template joins the fit.
-    """
-
-    residual: Floats
-    errors: Floats
-    basis: Floats
-    coefficients: Floats
-    coefficient_errors: Floats
-    spurious: Mapping[str, SpuriousSignal]
-
-
-@dataclass(frozen=True)
 class Plane:
     """The first two `columns` of the windows, with their `edges`.
 
@@ -176,13 +142,7 @@ class MixingDiagnostics:
             for name, each in self.survival.items()
             if each.in_fit is not None and each.in_fit < _FROM_SIDEBANDS
         ]
-        return warnings + [
-            f"Pseudo-data fake the signal {name} at μ = {each.mu:.2g} ± {each.error:.2g}, against a counting error of "
-            f"{each.counting:.2g}. Mixing is biased there, or the mixed events hold that signal."
-            for fit in self.basis_fits.values()
-            for name, each in fit.spurious.items()
-            if each.significant
-        ]
+        return warnings + [each for fit in self.basis_fits.values() for each in fit.warnings()]
 
     def remarks(self) -> list[str]:
         """What a reader of the yields must know."""
@@ -223,14 +183,7 @@ class MixingDiagnostics:
         if bias := self.bias.get(fitted):
             summary["relative_bias"] = bias.relative(bias.quantiles[1])[0].tolist()
         if self.basis_fits:
-            summary["pseudo_data"] = {
-                window: {
-                    "coefficients": fit.coefficients.tolist(),
-                    "errors": fit.coefficient_errors.tolist(),
-                    "spurious_signal": {name: vars(each) for name, each in fit.spurious.items()},
-                }
-                for window, fit in self.basis_fits.items()
-            }
+            summary["pseudo_data"] = {window: fit.summary() for window, fit in self.basis_fits.items()}
         if scan := self.scan:
             ratios = (scan.chi2 / scan.degrees).tolist()
             summary["chi2_per_degree"] = {f"{k1},{k2}": each for (k1, k2), each in zip(scan.pairs, ratios, strict=True)}

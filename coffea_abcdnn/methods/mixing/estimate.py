@@ -21,6 +21,7 @@ from coffea_abcdnn.methods.mixing.choice import choose_scheme
 from coffea_abcdnn.methods.mixing.classifier import ClassifierRecipe
 from coffea_abcdnn.methods.mixing.diagnostics import MixingDiagnostics
 from coffea_abcdnn.methods.mixing.overlap import refuse_blind_events
+from coffea_abcdnn.methods.mixing.pseudo_data import predict_pseudo_data
 from coffea_abcdnn.methods.mixing.pseudo_tags import with_pseudo_tags
 from coffea_abcdnn.methods.mixing.samples import MixingSamples, Simulated, tabulated
 from coffea_abcdnn.methods.mixing.scheme import Scheme
@@ -46,6 +47,7 @@ class Extras:
         opened: From a table of the windows' data to a mask of those that are unblinded.
         injection: By signal, the strength at which a test adds it to the data.
         numbered: The samples whose event numbers mean what the data's do.
+        pseudo_data_sets: How many sets any pseudo-data are divided into, or None to choose.
     """
 
     recipe: ClassifierRecipe | None = None
@@ -53,6 +55,7 @@ class Extras:
     opened: Callable[[Columns], Array] | None = None
     injection: Mapping[str, float] = field(default_factory=dict)
     numbered: Collection[str] = ()
+    pseudo_data_sets: int | None = None
 
 
 @dataclass(frozen=True)
@@ -141,7 +144,8 @@ def _outcome(category: Category, area: float | None, extras: Extras) -> Category
         log.warning(warning)
     injected = {name: _injected(category, name, strength) for name, strength in extras.injection.items()}
     record = {"notes": warnings} if warnings else {}
-    return CategoryOutcome(estimate, category.tables(), category.binnings, observed, injected, record)
+    stand_in = predict_pseudo_data(category, extras.pseudo_data_sets)
+    return CategoryOutcome(estimate, category.tables(), category.binnings, observed, injected, record, {}, stand_in)
 
 
 def _injected(category: Category, signal: str, strength: float) -> Estimate:

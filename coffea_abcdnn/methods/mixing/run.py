@@ -86,7 +86,10 @@ def run(job: Job, method: MixingSettings) -> Outcome:
     categories = {
         name: partial(replace, columns=partial(columns, number)) for number, name in enumerate(config.categories)
     }
-    extras = Extras(recipe, categories, _opened(job, method), config.validation.injection, _numbered(job.datasets))
+    tests = config.validation
+    extras = Extras(
+        recipe, categories, _opened(job, method), tests.injection, _numbered(job.datasets), tests.pseudo_data_sets
+    )
     samples = _samples(job, split)
     outcome = predict(samples, analysis, plan, extras)
     files, record = dict(outcome.files), dict[str, Any](cutflow=cutflow)
@@ -139,8 +142,12 @@ def _samples(job: Job, split: Mapping[DatasetKey, Sharded]) -> MixingSamples:
     signals, backgrounds = processes("signal"), processes("background")
     if both := signals.keys() & backgrounds.keys():
         raise InputError(f"{min(both)!r} is the name of both a background and a signal hypothesis.")
-    data, recipients = (Sharded.joined(joined(role).values()) for role in ("data", "recipients"))
-    return MixingSamples(data, recipients or None, joined("validation"), signals, backgrounds, joined("simulation"))
+    data, recipients, stand_in = (
+        Sharded.joined(joined(each).values()) for each in ("data", "recipients", "pseudo_data")
+    )
+    return MixingSamples(
+        data, recipients or None, joined("validation"), signals, backgrounds, joined("simulation"), stand_in or None
+    )
 
 
 def _joined(job: Job, datasets: Sequence[Dataset], tables: Mapping[Any, Columns]) -> tuple[Columns, Variations]:
@@ -174,9 +181,13 @@ def _check_systematics(job: Job, split: Mapping[DatasetKey, Sharded], analysis: 
 
 
 def _numbered(datasets: Sequence[Dataset]) -> set[str]:
-    """The recorded samples that have real event numbers, if the data have. The recipients go by that name."""
+    """The recorded samples that have real event numbers, if the data have. They are named as in `others`."""
     recorded = [each for each in datasets if not each.metadata["isMC"] and any(file.identity for file in each.files)]
-    names = {each.role if each.role == "recipients" else each.process for each in recorded if each.role != "data"}
+    names = {
+        each.role if each.role in ("recipients", "pseudo_data") else each.process
+        for each in recorded
+        if each.role != "data"
+    }
     return names if any(each.role == "data" for each in recorded) else set()
 
 

@@ -103,6 +103,7 @@ class MixingSamples:
         signals: By hypothesis.
         backgrounds: The well-known ones, which are subtracted.
         simulations: By name, simulations of the predicted process, to draw beside the prediction.
+        pseudo_data: Events that stand in for the data, with all mixes of each recipient.
     """
 
     data: Sharded
@@ -111,10 +112,11 @@ class MixingSamples:
     signals: Mapping[str, Process] = field(default_factory=dict)
     backgrounds: Mapping[str, Process] = field(default_factory=dict)
     simulations: Mapping[str, Sharded] = field(default_factory=dict)
+    pseudo_data: Sharded | None = None
 
     def others(self) -> dict[str, Sharded]:
-        """Every sample but the data, by name. The recipients are called so."""
-        found = {"recipients": self.recipients} if self.recipients else {}
+        """Every sample but the data, by name. The recipients and the pseudo-data go by their role."""
+        found = {name: each for name in ("recipients", "pseudo_data") if (each := getattr(self, name))}
         for name, process in {**self.signals, **self.backgrounds}.items():
             parts = filter(None, (process.in_data, process.in_recipients))
             found[name] = Sharded.joined(each for part in parts for each in part.nominal.values())

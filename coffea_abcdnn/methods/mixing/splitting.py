@@ -29,7 +29,7 @@ from coffea_abcdnn.extraction.chunks import Chunk, identity
 from coffea_abcdnn.extraction.datasets import Dataset
 from coffea_abcdnn.extraction.job import Job
 from coffea_abcdnn.extraction.processor import BRANCHES, UserProcessor, flat, returned_weights
-from coffea_abcdnn.extraction.pseudo_data import one_mixed_set
+from coffea_abcdnn.extraction.pseudo_data import chosen_mixes
 from coffea_abcdnn.extraction.shipping import user_errors
 from coffea_abcdnn.extraction.tables import cutflow_entry, era_index, repeated_rows
 from coffea_abcdnn.extraction.weights import WeightSums, event_weights, normalisation
@@ -98,7 +98,7 @@ class Splitter:
             if not hasattr(values, "ndim") or len(values) != len(events):
                 raise InputError(f"The processor's {name!r} needs one row for each event. Select with {SELECTED!r}.")
         chosen = np.ma.filled(flat(fields.pop(SELECTED), SELECTED), 0) if SELECTED in fields else np.ones(len(events))
-        kept, factors = one_mixed_set(events, rows := np.flatnonzero(chosen), chunk)
+        kept, factors, marks = chosen_mixes(events, rows := np.flatnonzero(chosen), chunk)
         rows = rows[kept]
         fields, ids = {name: values[rows] for name, values in fields.items()}, take(identity(events), rows)
         weight, varied, sums = _weights(returned, rows, events, chunk)
@@ -108,8 +108,8 @@ class Splitter:
                 fields.pop("Jet"),
                 fields.pop("tagged"),
                 ids=ids,
-                weight=weight * factors[kept],
-                carry=fields | varied | era,
+                weight=weight * factors,
+                carry=fields | varied | era | marks,
                 matching=self.matching.name,
                 variables=self.matching.variables,
             )
@@ -120,7 +120,7 @@ class Splitter:
             pseudonyms = scramble(split.keys.hashes) >> np.uint64(1)
             split = replace(split, halves=replace(split.halves, ids=split.halves.ids | {"event": pseudonyms.repeat(2)}))
         shard = Shard.keep(split, self.folder and f"{self.folder}/{digest(chunk)}")
-        checked = None if chunk.metadata["isMC"] else {**ids, _CONTENT: split.keys.owners[:, 1].copy()}
+        checked = None if chunk.metadata["isMC"] or marks else {**ids, _CONTENT: split.keys.owners[:, 1].copy()}
         return SplitChunk(shard, len(events) - len(rows), sums, checked)
 
 
@@ -172,7 +172,7 @@ def split_datasets(job: Job, matching: Matching) -> tuple[dict[DatasetKey, Shard
         shards = [replace(_without(split.shard, repeats.get(id(split))), scale=scale) for _, split in splits]
         samples[dataset.key] = Sharded(tuple(shard for shard in shards if shard.size) or tuple(shards[:1]))
         if not dataset.variation:
-            blind = dataset.role == "data" and not job.config.unblind
+            blind = dataset.role in ("data", "pseudo_data") and not job.config.unblind
             account |= cutflow_entry(dataset, _counts(splits, len(samples[dataset.key]), blind=blind), scale)
     for name in job.config.samples:
         if not any(len(samples[each.key]) for each in job.datasets if each.sample == name):
@@ -222,5 +222,4 @@ def _repeats(splits: list[SplitChunk]) -> list[Array]:
 def _without(shard: Shard, rows: Array | None) -> Shard:
     if rows is None or not len(rows):
         return shard
-    events = shard.load().take(np.delete(np.arange(shard.size), rows))
-    return Shard.keep(events, f"{shard.source}-distinct" if isinstance(shard.source, str) else None)
+    return shard.derived(shard.load().take(np.delete(np.arange(shard.size), rows)), "distinct")

@@ -1,30 +1,20 @@
-"""Pseudo-data as a stand-in for the signal region: basis functions for their non-closure, and a spurious signal.
-
-The mean relative difference r between pseudo-data and their prediction is fitted as Σₖ cₖ cos(k π q), where q is a
-bin's place in the predicted distribution, from 0 to 1. A signal's template is then added to that fit.
-"""
+"""The replicas as a stand-in for the signal region: their prediction, and the fit of their non-closure."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtri
 
 from coffea_abcdnn.core.columns import Floats
-from coffea_abcdnn.core.nuisance import Rate
-from coffea_abcdnn.core.prediction import Prediction, Yield
+from coffea_abcdnn.core.prediction import Prediction
 from coffea_abcdnn.core.template import Binning
-from coffea_abcdnn.methods.mixing.diagnostics import BasisFit, SpuriousSignal
+from coffea_abcdnn.methods.basis_fit import BasisFit, fit_basis
 from coffea_abcdnn.methods.mixing.replicas import Sums
 from coffea_abcdnn.methods.mixing.reweighted import ReweightedShape, Sensitivity
 from coffea_abcdnn.methods.mixing.reweighting import Reweighting
 from coffea_abcdnn.methods.mixing.shape import BIAS
 
-__all__ = ["fit_basis", "refitted", "with_basis_nuisances"]
-
-_MOST_TERMS = 5
-_LEVEL = 0.01  # at which a further term is taken: several are tried
-_SIGNAL_LEVEL = 0.05
+__all__ = ["fit_replicas", "refitted", "with_basis_nuisances"]
 
 
 def refitted(
@@ -56,11 +46,8 @@ def refitted(
     return predicted
 
 
-def fit_basis(drawn: Floats, predicted: Floats, background: Floats, signals: Mapping[str, Floats]) -> BasisFit:
-    """Fit the non-closure of pseudo-data in one window.
-
-    Terms are added while they lower χ² significantly. Pseudo-data keep a part of any real signal, and their mix keeps
-    less. So the coefficients come from the fit with the best signal, if one is significant, lest it widen its own band.
+def fit_replicas(drawn: Floats, predicted: Floats, background: Floats, signals: Mapping[str, Floats]) -> BasisFit:
+    """Fit the replicas' non-closure in one window, with errors from their scatter.
 
     Args:
         drawn: The pseudo-data, as (replicas, bins).
@@ -76,52 +63,13 @@ def fit_basis(drawn: Floats, predicted: Floats, background: Floats, signals: Map
     # One factor on the Poisson variances: a few replicas cannot measure each bin's.
     dispersion = np.mean(differences.var(axis=0, ddof=1)[used] / mean[used]) or 1.0
     residual = np.divide(differences.mean(axis=0), mean, out=np.zeros(len(mean)), where=used)
-    errors = np.sqrt(np.divide(dispersion / len(drawn), mean, out=np.full(len(mean), np.inf), where=used))
-    places = (np.cumsum(background) - background / 2) / background.sum()
-    basis = np.cos(np.pi * np.arange(int(np.clip(used.sum() - 2, 1, _MOST_TERMS)))[:, None] * places)
-    shapes = {name: np.divide(each, background, out=np.zeros(len(mean)), where=used) for name, each in signals.items()}
-    plain = _Fit.best(residual, errors, basis, None)
-    fits = {name: _Fit.best(residual, errors, basis, shape) for name, shape in shapes.items() if shape.any()}
-    spurious = {}
-    for name, fit in fits.items():
-        counting = 1 / np.sqrt(shapes[name] ** 2 @ background)
-        spurious[name] = SpuriousSignal(float(fit.values[-1]), float(fit.errors[-1]), float(counting))
-    chosen = min(fits.values(), key=lambda fit: fit.score, default=plain)
-    chosen = chosen if chosen.score < plain.score - chdtri(1, _SIGNAL_LEVEL) else plain
-    terms = slice(chosen.terms)
-    return BasisFit(residual, errors, basis[terms], chosen.values[terms], chosen.errors[terms], spurious)
+    variances = np.divide(dispersion / len(drawn), mean, out=np.zeros(len(mean)), where=used)
+    return fit_basis(residual, np.diag(variances), background, signals, len(drawn))
 
 
 def with_basis_nuisances(prediction: Prediction, fit: BasisFit, binning: Binning) -> Prediction:
-    """A `prediction` with a nuisance parameter for each term of a `fit` in the bins of `binning`.
-
-    At +1σ it is the term's function times √(c² + σ²), with the sign of c.
-    """
-    shape, sizes = prediction.shape, np.copysign(np.hypot(fit.coefficients, fit.coefficient_errors), fit.coefficients)
+    """A `prediction` with a nuisance parameter for each term of a `fit` in the bins of `binning`."""
+    shape = prediction.shape
     assert isinstance(shape, ReweightedShape)
-    bias = {BIAS.component(k) if k else BIAS: size * fit.basis[k] for k, size in enumerate(sizes)}
-    contents = binning.fill(shape.events()).values
-    rates = {nuisance: Rate.symmetric(float(each @ contents / contents.sum())) for nuisance, each in bias.items()}
-    total = Yield(prediction.total.value, {**prediction.total.rates, **rates})
-    return replace(prediction, total=total, shape=replace(shape, bias_binning=binning, bias=bias))
-
-
-@dataclass(frozen=True)
-class _Fit:
-    """A least-squares fit of some `terms` and perhaps a signal. `score` is χ² plus a price for each term."""
-
-    terms: int
-    values: Floats
-    errors: Floats
-    score: float
-
-    @classmethod
-    def best(cls, residual: Floats, errors: Floats, basis: Floats, signal: Floats | None) -> "_Fit":
-        fits = []
-        for terms in range(1, len(basis) + 1):
-            design = np.vstack([basis[:terms], *([] if signal is None else [signal])]) / errors
-            inverse = np.linalg.pinv(design.T)
-            values = inverse @ (residual / errors)
-            chi2 = np.sum((residual / errors - values @ design) ** 2)
-            fits.append(cls(terms, values, np.linalg.norm(inverse, axis=1), float(chi2 + terms * chdtri(1, _LEVEL))))
-        return min(fits, key=lambda fit: fit.score)
+    total = fit.widened(prediction.total, BIAS, binning.fill(shape.events()).values)
+    return replace(prediction, total=total, shape=replace(shape, bias_binning=binning, bias=fit.variations(BIAS)))
