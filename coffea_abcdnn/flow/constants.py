@@ -45,20 +45,24 @@ class Phase(NamedTuple):
     """A run of Gauss-Newton steps.
 
     Attributes:
-        jacobian_events: Source events for each cell's Jacobian.
-        residual_events: Source events for each cell's residual, as a multiple of the target's effective events.
+        events: The fewest and the most source events that the flow is evaluated on.
+        share: Between those, their number as a share of the target's effective events.
         linearise_at: The steps before which the Jacobians are computed anew.
         least_steps: The fewest steps.
         most_steps: The most.
         tolerance: A member stops once a step moves χ² by less than this for each coefficient that the data fix.
     """
 
-    jacobian_events: int
-    residual_events: float
+    events: tuple[int, int]
+    share: float
     linearise_at: tuple[int, ...]
     least_steps: int
     most_steps: int
     tolerance: float
+
+    def subsample(self, target_events: float) -> int:
+        """The number of source events, for so many effective `target_events`."""
+        return int(min(max(self.events[0], self.share * target_events), self.events[1]))
 
 
 class RatioWidths(NamedTuple):
@@ -124,10 +128,14 @@ EXTRAPOLATION_SPREAD = 0.5  # the learned widths err on the wide side: toys cove
 MMD_FREQUENCIES = (0.4, 2.5)  # in 1/σ: from the mean's shift down to structure half a standard deviation wide
 MMD_RIDGE = 1e-3  # added to the covariance of the random features, most of whose directions are nearly empty
 PHASES = (
-    Phase(4096, 0, (0, 1, 3, 5, 7, 9), 3, 12, 1.0),  # far from the minimum, few events show the way
-    Phase(16384, 5, (0,), 3, 8, 0.1),  # near it the Jacobian hardly changes, and the source's noise must be small
+    Phase((2048, 16384), 0.005, (0, 1, 3, 5, 7, 9), 3, 12, 1.0),  # far from the minimum, few events show the way
+    Phase(
+        (8192, 65536), 0.04, (0,), 3, 8, 0.1
+    ),  # near it the Jacobian hardly changes, and the source's noise must be small
 )
-LEAST_RESIDUAL_EVENTS = 20_000  # in a small cell, so that the source adds next to no noise
+UNEXPLAINED_VARIANCE = 0.1  # the share of a subsample's noise that its calibration leaves
+CALIBRATION_RIDGE = 1e-3  # so that no direction is calibrated by a few events alone
+TRACE_PROBES = 32  # their noise in a prior width is a sixth of its statistical error
 MOST_SOURCE_EVENTS = 400_000  # bounds the memory, and leaves 0.7% of noise in a bin of 5%
 STEP_FRACTIONS = (1.0, 0.4, 0.15, 0.05)  # of a step, tried in turn until the loss falls
 BOOTSTRAP_REPLICAS, PRIOR_DRAWS = 32, 16  # over the whole ensemble: each error is then known to 13% and 18%

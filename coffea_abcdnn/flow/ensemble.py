@@ -9,14 +9,16 @@ import torch
 
 from coffea_abcdnn.core.columns import Array, Floats
 from coffea_abcdnn.flow.constants import Architecture
+from coffea_abcdnn.flow.embedding import as_float32, runs
 from coffea_abcdnn.flow.network import HiddenLayers, Network
 from coffea_abcdnn.flow.preprocessor import Preprocessor
 from coffea_abcdnn.flow.residual_weights import ResidualWeights
 from coffea_abcdnn.flow.standardisation import Standardisation
 
-__all__ = ["FlowEnsemble", "Member", "one_thread"]
+__all__ = ["CPU", "FlowEnsemble", "Member", "one_thread"]
 
-_BATCH = 8192  # events that fit a CPU's cache
+CPU = torch.device("cpu")
+_CPU_BATCH, _GPU_BATCH = 4096, 2**19  # events that fit a CPU's cache, and that fill a GPU
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,13 @@ class FlowEnsemble:
     bulk: Floats | None = None
 
     def morph(
-        self, member: int, points: Array, origins: Array, destinations: Array, change: Array | float = 0.0
+        self,
+        member: int,
+        points: Array,
+        origins: Array,
+        destinations: Array,
+        change: Array | float = 0.0,
+        device: torch.device = CPU,
     ) -> tuple[Floats, Floats]:
         """Send events through one member.
 
@@ -68,21 +76,16 @@ class FlowEnsemble:
             origins: The cell c that each event comes from.
             destinations: The cell c' that each is sent to.
             change: δβ, added to the member's coefficients.
+            device: Where the network is evaluated.
 
         Returns:
             The images, still in preprocessed coordinates, and factors on the events' weights, not yet normalised.
         """
-        own = self.members[member]
-        z = own.standardisation.forward(points, origins)
-        y, log_weights = np.empty_like(z), np.empty(len(points), np.float32)
-        with one_thread(), torch.inference_mode():
-            network = Network(self.architecture, [own.layers], torch.device("cpu"))
-            for cell in np.flatnonzero(np.bincount(destinations)):
-                parameters = torch.as_tensor(self.design[cell] @ (own.coefficients + change)).float()[None]
-                chosen = np.flatnonzero(destinations == cell)
-                for rows in np.split(chosen, range(_BATCH, len(chosen), _BATCH)):
-                    moved, logs = network(parameters, network.inputs(torch.as_tensor(z.take(rows, 1))[None]))
-                    y[:, rows], log_weights[rows] = moved[0].numpy(), logs[0].numpy()
+        own, order = self.members[member], np.argsort(destinations.astype(np.int16), kind="stable")
+        z = own.standardisation.forward(points.take(order, 0), origins[order])
+        outputs = np.empty((len(z) + 1, len(order)), np.float32)
+        outputs[:, order] = self._evaluated(own, z, np.bincount(destinations), change, device)
+        y, log_weights = outputs[:-1], outputs[-1]
         images, factors = own.standardisation.inverse(y), np.exp(log_weights.astype(np.float64))
         if self.bulk is not None:
             low, high = self.bulk.T
@@ -91,6 +94,21 @@ class FlowEnsemble:
         for each in self.residual_weights:
             factors *= each.factors(images, destinations)
         return images, factors
+
+    def _evaluated(self, own: Member, z: Array, counts: Array, change: Array | float, device: torch.device) -> Array:
+        """y and then ln w, as (features + 1, events), for events z that are sorted by cell and have these `counts`."""
+        with one_thread(), torch.inference_mode():
+            network, batch = (
+                Network(self.architecture, [own.layers], device),
+                _CPU_BATCH if device == CPU else _GPU_BATCH,
+            )
+            parameters = as_float32(self.design[: len(counts)] @ (own.coefficients + change), device)
+            outputs = [torch.empty(len(z) + 1, 0, device=device)]
+            for theta, events in zip(parameters, as_float32(z, device).split(counts.tolist() or [0], 1), strict=False):
+                for rows in runs(events.shape[1], batch):
+                    moved = network(theta[None, None], network.inputs(events[None, None, :, rows]))
+                    outputs.append(torch.cat(moved, 2)[0, 0])
+            return np.asarray(torch.cat(outputs, 1).cpu().numpy())
 
     def fluctuated(self, generator: np.random.Generator, gain: float) -> "FlowEnsemble":
         """With the residual weights moved at random, by `gain` times their errors."""

@@ -8,7 +8,8 @@ on z₁ … zᵢ₋₁ alone, so yᵢ rises with zᵢ whatever the parameters ar
 at b = 0, which makes zero parameters the identity.
 
 The conditioner's hidden layer and the basis h are random and fixed. The parameters θ are the coefficients of the modes
-and v. Every tensor's first axis runs over the members of an ensemble.
+and v. Every tensor's first axis runs over the members of an ensemble, and its second over the cells of the grid. Inputs
+that all cells share have the length 1 there.
 """
 
 import functools
@@ -86,7 +87,7 @@ class HiddenLayers:
 
 
 class Inputs(NamedTuple):
-    """All that depends on the source events and not on θ, as (members, n, events): events run fastest, for SIMD.
+    """All that depends on the source events and not on θ, as (members, cells, n, events).
 
     Attributes:
         arguments: a uᵢ.
@@ -98,29 +99,25 @@ class Inputs(NamedTuple):
     conditions: Tensor
     weight_basis: Tensor
 
-    def rows(self, rows: slice | Tensor) -> "Inputs":
-        """The inputs of some events."""
-        return Inputs(*(each[..., rows] for each in self))
-
 
 class Network:
     """The flows of several members, evaluated as one batch. It holds no trained parameters."""
 
     def __init__(self, architecture: Architecture, layers: Sequence[HiddenLayers], device: torch.device) -> None:
         self._architecture = architecture
-        self._conditioner = torch.as_tensor(np.array([each.conditioner for each in layers]), device=device)
-        self._cosines = torch.as_tensor(np.array([each.weight_basis for each in layers]), device=device)
-        self.features = self._cosines.shape[1] - 1
-        self.layout = _layout(architecture, self.features, self._conditioner.shape[2], self._cosines.shape[2])
+        self._conditioner = torch.as_tensor(np.array([[each.conditioner] for each in layers]), device=device)
+        self._cosines = torch.as_tensor(np.array([[each.weight_basis] for each in layers]), device=device)
+        self.features = self._cosines.shape[2] - 1
+        self.layout = _layout(architecture, self.features, self._conditioner.shape[3], self._cosines.shape[3])
         self.feature, self._mode, self._condition = (torch.as_tensor(each, device=device) for each in self.layout[:3])
         self._modes = architecture.modes[0]
-        self._centres = _centres(architecture).to(device)
+        self._centres = _centres(architecture, device)
         angles = torch.linspace(-1, 1, architecture.units, device=device).acos()[:, None]
         self._patterns = architecture.bias_amplitude * (angles * torch.arange(2, self._modes, device=device)).cos()
         self._inverse = torch.as_tensor(_inverse_table(architecture), device=device).float()
 
     def inputs(self, z: Tensor) -> Inputs:
-        """The fixed layers' outputs, for (members, features, events) standardised source events z.
+        """The fixed layers' outputs, for (members, cells, features, events) standardised source events z.
 
         The soft clamp is L tanh(z / L). A hidden unit is f(s (b + W·z)) − f(s √(b² + v)), where s is `swish_slope` and
         f the even part of the paper's swish: the conditioner already has the linear part. The second term is about
@@ -131,41 +128,42 @@ class Network:
         entry = (z * own.table_steps).floor()
         index = entry.long() + own.hard_clamp * own.table_steps
         arguments = torch.lerp(self._inverse[index], self._inverse[index + 1], z * own.table_steps - entry)
-        soft, biases = own.soft_clamp * (z / own.soft_clamp).tanh(), self._conditioner[:, -1, :, None]
-        hidden = _even_swish(own.swish_slope * (biases + self._conditioner[:, :-1].mT @ z))
+        soft, biases = own.soft_clamp * (z / own.soft_clamp).tanh(), self._conditioner[:, :, -1, :, None]
+        hidden = _even_swish(own.swish_slope * (biases + self._conditioner[:, :, :-1].mT @ z))
         hidden -= _even_swish(own.swish_slope * (biases**2 + own.swish_variance).sqrt())
-        cosines = (self._cosines[:, -1, :, None] + self._cosines[:, :-1].mT @ soft).cos()
-        conditions = torch.cat([torch.ones_like(z[:, :1]), soft, hidden], 1)
-        return Inputs(arguments, conditions, torch.cat([soft, cosines], 1))
+        cosines = (self._cosines[:, :, :-1].mT @ soft).add_(self._cosines[:, :, -1, :, None]).cos_()
+        conditions = torch.cat([torch.ones_like(z[:, :, :1]), soft, hidden], 2)
+        return Inputs(arguments, conditions, torch.cat([soft, cosines], 2))
 
     def __call__(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """y as (members, features, events) and ln w as (members, events), for (members, parameters) θ."""
+        """y as (members, cells, features, events) and ln w with 1 for features, for (members, cells, parameters) θ."""
         modes, arguments = self._condition_on(parameters, inputs)
-        images = modes[:, :, 0] + modes[:, :, 1].exp() * _logit_of_mean(arguments)[0]
+        images = modes[..., 0, :] + modes[..., 1, :].exp() * _logit_of_mean(arguments)[0]
         return images, self._log_weights(parameters, inputs)
 
     def with_derivatives(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-        """y, ln w, and ∂yᵢ/∂θₚ as (members, flow parameters, events), where i is the one feature that θₚ moves.
+        """y, ln w, and ∂yᵢ/∂θₚ as (members, cells, flow parameters, events), where i is the feature that θₚ moves.
 
         With q the logit, ∂y/∂s = 1, ∂y/∂r = eʳ q, and ∂y/∂bₖ = eʳ σₖ (1 − σₖ) · ∂q/∂Σσ.
         """
         modes, arguments = self._condition_on(parameters, inputs)
-        (logit, sigmoids, slope), scale = _logit_of_mean(arguments), modes[:, :, 1].exp()
-        by_pattern = self._patterns.T @ (sigmoids * (1 - sigmoids)) * (scale * slope)[:, :, None]
-        by_mode = torch.cat([torch.ones_like(logit)[:, :, None], (scale * logit)[:, :, None], by_pattern], 2)
-        derivatives = by_mode[:, self.feature, self._mode] * inputs.conditions[:, self._condition]
-        return modes[:, :, 0] + scale * logit, self._log_weights(parameters, inputs), derivatives
+        (logit, sigmoids, slope), scale = _logit_of_mean(arguments), modes[..., 1, :].exp()
+        by_pattern = self._patterns.T @ (sigmoids * (1 - sigmoids)) * (scale * slope)[..., None, :]
+        by_mode = torch.cat([torch.stack([torch.ones_like(logit), scale * logit], -2), by_pattern], -2)
+        derivatives = by_mode.flatten(2, 3).index_select(2, self.feature * self._modes + self._mode)
+        derivatives *= inputs.conditions.index_select(2, self._condition)
+        return modes[..., 0, :] + scale * logit, self._log_weights(parameters, inputs), derivatives
 
     def _condition_on(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The modes, and the sigmoids' arguments a uᵢ − a cₖ + bᵢₖ, as (members, features, modes or K, events)."""
-        layer = parameters.new_zeros(len(parameters), self.features, self._modes, inputs.conditions.shape[1])
-        layer[:, self.feature, self._mode, self._condition] = parameters[:, : len(self.feature)]
-        modes = (layer.flatten(1, 2) @ inputs.conditions).unflatten(1, (self.features, self._modes))
-        return modes, self._patterns @ modes[:, :, 2:] + inputs.arguments[:, :, None] - self._centres
+        """The modes, and the sigmoids' arguments a uᵢ − a cₖ + bᵢₖ, as (members, cells, features, modes or K, events)."""
+        layer = parameters.new_zeros(*parameters.shape[:2], self.features, self._modes, inputs.conditions.shape[2])
+        layer[:, :, self.feature, self._mode, self._condition] = parameters[..., : len(self.feature)]
+        modes = (layer.flatten(2, 3) @ inputs.conditions).unflatten(2, (self.features, self._modes))
+        return modes, (self._patterns @ modes[..., 2:, :]).add_(inputs.arguments[..., None, :]).sub_(self._centres)
 
     def _log_weights(self, parameters: Tensor, inputs: Inputs) -> Tensor:
         """v · h(z)."""
-        return (parameters[:, None, len(self.feature) :] @ inputs.weight_basis)[:, 0]
+        return parameters[:, :, None, len(self.feature) :] @ inputs.weight_basis
 
 
 @functools.cache
@@ -180,17 +178,18 @@ def _layout(architecture: Architecture, features: int, hidden_units: int, cosine
     return Layout(feature, mode, condition, depth[condition], band)
 
 
-def _centres(architecture: Architecture) -> Tensor:
+def _centres(architecture: Architecture, device: torch.device) -> Tensor:
     """a cₖ, as (K, 1)."""
-    return architecture.steepness * torch.linspace(-architecture.reach, architecture.reach, architecture.units)[:, None]
+    centres = torch.linspace(-architecture.reach, architecture.reach, architecture.units, device=device)
+    return architecture.steepness * centres[:, None]
 
 
 @functools.cache
 def _inverse_table(architecture: Architecture) -> Array:
     """The a u that solves logit((1/K) Σₖ σ(a u − a cₖ)) = z, on an even grid of z."""
     far = architecture.hard_clamp
-    arguments = torch.linspace(-far - 10, far + 10, 20_001, dtype=torch.float64)
-    images = _logit_of_mean(arguments - _centres(architecture))[0]
+    arguments = torch.linspace(-far - 10, far + 10, 20_001, dtype=torch.float64, device="cpu")
+    images = _logit_of_mean(arguments - _centres(architecture, arguments.device))[0]
     grid = np.linspace(-far, far, 2 * far * architecture.table_steps + 1)
     return np.asarray(np.interp(grid, images.numpy(), arguments.numpy()))
 

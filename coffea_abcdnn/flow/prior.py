@@ -38,6 +38,7 @@ class Prior:
         term: For each trained coefficient, its term of the design. The other coefficients stay zero.
         parameter: For each, its parameter of the network.
         shape: The numbers of terms and of parameters.
+        counts: How many coefficients of each term are trained. They come in the terms' order.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class Prior:
         term, parameter = design.largest(guesses, most)
         kinds = np.r_[(layout.mode + layout.depth).clip(max=2), 3 + layout.band]
         self.term, self.parameter = torch.as_tensor(term, device=device), torch.as_tensor(parameter, device=device)
-        self.shape = guesses.shape
+        self.shape, self.counts = guesses.shape, np.bincount(term, minlength=len(guesses)).tolist()
         self._guess = torch.as_tensor(guesses[term, parameter], device=device)
         self._group = torch.as_tensor(design.families[term] * _KINDS + kinds[parameter], device=device)
         self._interactions = design.interactions
         self._factors = torch.ones(members, len(design.widths), _KINDS, dtype=torch.float64, device=device)
+        self._in_group = (self._group[:, None] == torch.arange(self._factors[0].numel(), device=device)).double()
 
     def widths(self) -> Tensor:
         """σ, as (members, coefficients).
@@ -76,8 +78,8 @@ class Prior:
             measured: γ = 1 − (posterior variance)/σ²: how far the data fix each coefficient.
             active: The members to update.
         """
-        in_group = torch.nn.functional.one_hot(self._group, self._factors[0].numel()).double()
-        squares, counts = ((each @ in_group).view_as(self._factors) for each in (standardised**2, measured))
+        sums = (each.double() @ self._in_group for each in (standardised**2, measured))
+        squares, counts = (each.view_as(self._factors).clamp(min=0) for each in sums)
         hyperprior = self._factors.sqrt()
         for family in self._interactions:
             squares[:, family], counts[:, family] = squares[:, family].sum(1, True), counts[:, family].sum(1, True)

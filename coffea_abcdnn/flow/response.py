@@ -2,7 +2,7 @@
 
 Events with the shares s of a sample's weight, added to it, change its embedding to first order by
 
-    δμ = Σ s (φ(y) − μ)  for the target,        δμ(θ) = Σ s w(z; θ) (φ(T(z; θ)) − μ(θ)) / ⟨w(z; θ)⟩  for the source.
+    δμ = Σ s (φ(y) − μ)  for the target,        δμ(θ) = Σ s ρ(z; θ) (φ(T(z; θ)) − μ(θ)) / ⟨ρ(z; θ)⟩  for the source.
 
 One Gauss-Newton step on the change of the residuals, δr = L⁻¹ (δμ − δμ(θ)), then gives δβ. The preprocessing, the
 standardisation and the prior's widths stay as they were trained.
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.flow.embedding import as_float32, runs
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.mmd import MMD
 from coffea_abcdnn.flow.network import Inputs, Network
@@ -68,8 +69,9 @@ class ResidualChanges:
         standardisations: Each one's linear maps.
         members: Each one's number in the ensemble.
         ensemble_size: The number of members in the whole ensemble.
-        losses: Each target cell's loss, by the cell's number.
-        parameters: θ in those cells, as (cells, members, parameters).
+        loss: Their loss.
+        cells: The numbers of its cells.
+        parameters: θ in those cells, as (members, cells, parameters).
         pooled: Whether the whole source is morphed into each cell.
     """
 
@@ -77,48 +79,46 @@ class ResidualChanges:
     standardisations: Sequence[Standardisation]
     members: Sequence[int]
     ensemble_size: int
-    losses: dict[int, MMD]
+    loss: MMD
+    cells: Array
     parameters: Tensor
     pooled: bool
 
-    def __call__(self, changes: Sequence[Change]) -> list[Tensor]:
-        """Each cell's δr, as (members, n, changes)."""
-        losses = list(self.losses.values())
-        flows = [loss.flow_embedding(each) for loss, each in zip(losses, self.parameters, strict=True)]
-        columns = [flow.mean.new_zeros(*flow.mean.shape[:2], len(changes)) for flow in flows]
-        for number, change in enumerate(changes):
-            pool = self._source(change.source, None) if change.source and self.pooled else None
-            for (cell, loss), flow, column in zip(self.losses.items(), flows, columns, strict=True):
+    def __call__(self, changes: Sequence[Change]) -> Tensor:
+        """δr, as (members, cells, n, changes)."""
+        loss, flow, differences = self.loss, self.loss.flow_embedding(self.parameters), []
+        for change in changes:
+            difference = torch.zeros_like(flow.mean)
+            if change.source and self.pooled:
+                difference -= loss.source_change(flow, slice(None), *self._source(change.source, None))
+            for own, cell in zip(runs(len(self.cells), 1), self.cells.tolist(), strict=True):
                 if change.target:
-                    column[..., number] += loss.target_change(*self._target(change.target, cell))
-                if change.source:
-                    column[..., number] -= loss.source_change(flow, *(pool or self._source(change.source, cell)))
-        return [loss.whitened(column) for loss, column in zip(losses, columns, strict=True)]
+                    difference[:, own] += loss.target_change(own, *self._target(change.target, cell))
+                if change.source and not self.pooled:
+                    difference[:, own] -= loss.source_change(flow, own, *self._source(change.source, cell))
+            differences.append(difference)
+        return loss.whitened(torch.cat(differences, 2))
 
     def _target(self, added: AddedEvents, cell: int) -> tuple[Tensor, Tensor]:
-        """One cell's added target events: their centred (members, features, events) points, and their shares."""
+        """One cell's added target events: their centred (members, 1, features, events) points, and their shares."""
         rows, shares = self._shared_out(added, cell)
-        return self._tensor((added.events.points[rows] - self.standardisations[0].mean).mT), shares
+        points = added.events.points[rows] - self.standardisations[0].mean
+        return as_float32(points.mT[:, None], self.parameters.device), shares
 
     def _source(self, added: AddedEvents, cell: int | None) -> tuple[Inputs, Tensor]:
         """The added source events of one cell, or of all: the network's inputs, and their shares."""
         (rows, shares), events = self._shared_out(added, cell), added.events
         pairs = zip(self.standardisations, rows, strict=True)
-        z = np.array([each.forward(events.points[own], events.cells[own]) for each, own in pairs])
-        return self.network.inputs(self._tensor(z)), shares
+        z = np.array([[each.forward(events.points[own], events.cells[own])] for each, own in pairs])
+        return self.network.inputs(as_float32(z, self.parameters.device)), shares
 
     def _shared_out(self, added: AddedEvents, cell: int | None) -> tuple[Array, Tensor]:
-        """Each member's rows, and shares that stand for all members' rows, as (members, events) padded with zeros."""
+        """Each member's (members, events) rows, and shares that stand for all members' rows, padded with zeros."""
         inside = np.arange(len(added.noise)) if cell is None else np.flatnonzero(added.events.cells == cell)
         takers = added.members(self.ensemble_size)[inside]
         parts = [inside[takers == member] for member in self.members]
-        rows, shares = (
-            np.zeros((len(parts), max(map(len, parts))), np.intp),
-            np.zeros((len(parts), max(map(len, parts)))),
-        )
+        rows = np.zeros((len(parts), max(map(len, parts))), np.intp)
+        shares = np.zeros(rows.shape)
         for number, own in enumerate(parts):
             rows[number, : len(own)], shares[number, : len(own)] = own, added.events.weights[own] * self.ensemble_size
-        return rows, self._tensor(shares)
-
-    def _tensor(self, values: Array) -> Tensor:
-        return torch.as_tensor(np.ascontiguousarray(values), dtype=torch.float32, device=self.parameters.device)
+        return rows, as_float32(shares[:, None, None], self.parameters.device)

@@ -51,13 +51,13 @@ def _train_alone(data: TrainingSet, device_name: str | None, member: int) -> Mem
 
 
 def _train_in_batches(data: TrainingSet, device: torch.device, progress: Callable[[float], None]) -> list[MemberFit]:
-    """In as few batches as memory allows, shared out among the CPU's cores."""
+    """On a GPU, in as few batches as memory allows. On a CPU one at a time for each core, which suits its cache."""
     memory = _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _CPU_BYTES
-    at_once = int(np.clip(memory / data.bytes_for_each_member(), 1, data.members))
+    at_once = int(np.clip(memory / data.bytes_for_each_member(device), 1, data.members))
     tracker = _Tracker(data.members, progress)
     with one_thread() as cores:
         threads = min(cores, at_once) if device.type == "cpu" else 1
-        count = min(data.members, threads * -(-data.members // at_once))
+        count = data.members if device.type == "cpu" else -(-data.members // at_once)
         batches = [each.tolist() for each in np.array_split(np.arange(data.members), count)]
         with ThreadPoolExecutor(threads) as executor:
             try:

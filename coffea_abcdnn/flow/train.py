@@ -1,7 +1,7 @@
 """Train a batch of members: draw their random parts, set up each cell's loss, minimise, and vary the result."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,16 +9,18 @@ from torch import Tensor
 
 from coffea_abcdnn.core.columns import Array, Floats, effective_size
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.constants import Architecture
+from coffea_abcdnn.flow.constants import Architecture, Phase
 from coffea_abcdnn.flow.design import Design
+from coffea_abcdnn.flow.embedding import CPU_TILE, GPU_TILE, as_float32, draw_frequencies
 from coffea_abcdnn.flow.ensemble import Member
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.gauss_newton import GaussNewton
-from coffea_abcdnn.flow.mmd import MMD, SourceSample, TargetSample, draw_frequencies
+from coffea_abcdnn.flow.mmd import MMD, Target
 from coffea_abcdnn.flow.network import HiddenLayers, Network
 from coffea_abcdnn.flow.prior import Prior, most_coefficients, parameter_widths
 from coffea_abcdnn.flow.response import Change, ResidualChanges
 from coffea_abcdnn.flow.standardisation import Moments, Standardisation
+from coffea_abcdnn.flow.subsample import Source
 
 __all__ = ["MemberFit", "TrainingSet", "train"]
 
@@ -51,12 +53,14 @@ class TrainingSet:
     seed: tuple[int, ...]
     changes: Sequence[Change] = ()
 
-    def bytes_for_each_member(self) -> float:
-        """Roughly: a few copies of the curvature, each cell's matrices, and the network's inputs."""
+    def bytes_for_each_member(self, device: torch.device) -> float:
+        """Roughly: a few copies of the curvature, each cell's matrices, a tile's features, and the subsample's."""
         features, cells = self.source.points.shape[1], len(self.target.filled_cells())
-        curvature = 32 * most_coefficients(features, len(self.target.cells)) ** 2
-        matrices = 24 * cells * (128 + 32 * features) ** 2
-        return float(curvature + matrices + 4 * len(self.source.cells) * (80 + 8 * features))
+        curvature, size = most_coefficients(features, len(self.target.cells)) ** 2, 128 + 32 * features
+        tile = CPU_TILE if device.type == "cpu" else GPU_TILE
+        events = constants.PHASES[-1].subsample(len(self.target.cells))
+        inputs = (80 + 8 * features) * (1 if self.pooled else cells)
+        return 4.0 * (4 * curvature + 8 * cells * size**2 + 6 * tile * size + events * (2 * size + inputs))
 
 
 @dataclass(frozen=True)
@@ -96,14 +100,14 @@ def train(
     with torch.inference_mode():
         batch = _Batch(data, members, device)
         for number, phase in enumerate(constants.PHASES):
-            for step in batch.minimiser.descend(phase, last=phase is constants.PHASES[-1]):
+            for step in batch.descend(phase):
                 progress((number + min(1, (step + 1) / (phase.least_steps + 2))) / len(constants.PHASES))
         progress(1.0)
         return batch.results()
 
 
 class _Batch:
-    """The random parts, the losses and the minimiser of several members."""
+    """The random parts, the loss and the minimiser of several members."""
 
     def __init__(self, data: TrainingSet, members: Sequence[int], device: torch.device) -> None:
         self._data, self._members, self._device, self._cells = data, members, device, data.target.filled_cells()
@@ -124,22 +128,28 @@ class _Batch:
         moments = (each.image_moments(target) for each in self._standardisations)
         means, factors = map(np.array, zip(*moments, strict=True))
         frequencies = np.array([draw_frequencies(features, events, each) for each in self._generators])
-        self._losses = self._cell_losses(frequencies, means, factors)
+        self._loss = self._cell_losses(frequencies, means, factors)
+        parts = [data.source] if data.pooled else [data.source.of_cell(cell) for cell in self._cells]
+        self._source = Source(self._network, self._standardisations, parts, self._tensor(frequencies[:, None]))
 
         layout, most = self._network.layout, most_coefficients(features, events)
         widths = parameter_widths(layout, moves=data.moves, reweights=data.reweights)
         self._prior = Prior(data.design, layout, widths, most, len(members), device)
         design = self._tensor(data.design.matrix[self._cells])
-        self.minimiser = GaussNewton(self._losses, design, self._prior, self._start(means, factors))
+        probes = self._normal(len(self._prior.term), constants.TRACE_PROBES).sign()
+        self._minimiser = GaussNewton(self._loss, design, self._prior, self._start(means, factors), probes)
+
+    def descend(self, phase: Phase) -> Iterator[int]:
+        """Take the steps of one phase. The members' subsamples differ, so that their noise averages out."""
+        events = phase.subsample(effective_size(self._data.target.weights))
+        self._loss.use(self._source.subsample(events, [member / self._data.members for member in self._members]))
+        return self._minimiser.descend(phase, last=phase is constants.PHASES[-1])
 
     def results(self) -> list[MemberFit]:
         """The members, each with its part of the ensemble's bootstrap replicas and prior draws."""
-        data, minimiser = self._data, self.minimiser
+        data, minimiser = self._data, self._minimiser
         replicas, draws = (-(-count // data.members) for count in (constants.BOOTSTRAP_REPLICAS, constants.PRIOR_DRAWS))
-        noise = [
-            loss.bootstrap(self._normal(loss.jacobian.shape[1], replicas), shared_source=data.pooled)
-            for loss in self._losses
-        ]
+        noise = self._loss.bootstrap(self._normal(*self._loss.jacobian.shape[1:3], replicas), shared_source=data.pooled)
         bootstrap = self._dense(minimiser.refit(noise))
         if data.pooled:  # What all cells share fluctuates with the source itself, and is counted there.
             bootstrap[:, :, 0] = 0
@@ -151,7 +161,7 @@ class _Batch:
 
     def _responses(self) -> Array:
         """δβ for each change of the training events, as (members, changes, terms, parameters)."""
-        data, minimiser = self._data, self.minimiser
+        data, minimiser = self._data, self._minimiser
         if not data.changes:
             return np.zeros((len(self._members), 0, *self._prior.shape), np.float32)
         residual_changes = ResidualChanges(
@@ -159,41 +169,25 @@ class _Batch:
             self._standardisations,
             self._members,
             data.members,
-            dict(zip(self._cells.tolist(), self._losses, strict=True)),
+            self._loss,
+            self._cells,
             minimiser.parameters(minimiser.coefficients),
             data.pooled,
         )
         return self._dense(minimiser.refit(residual_changes(data.changes)))
 
-    def _cell_losses(self, frequencies: Floats, means: Floats, factors: Floats) -> list[MMD]:
-        """Each cell's MMD, with the kernel scaled to that cell: φ(y) = cos(ω · F⁻¹(y − m) + b).
+    def _cell_losses(self, frequencies: Floats, means: Floats, factors: Floats) -> MMD:
+        """The MMD, with the kernel scaled to each cell: φ(y) = cos(ω · F⁻¹(y − m) + b).
 
         m and F are the cell's `means` and the Cholesky `factors` of its covariance, in the flow's coordinates y.
         """
-        data, losses = self._data, []
-        matrices, centre = np.array([each.matrix for each in self._standardisations]), self._standardisations[0].mean
-        pool = self._source_sample(data.source) if data.pooled else None
-        for number, cell in enumerate(self._cells):
-            slopes = np.linalg.inv(factors[:, cell]).mT @ frequencies[:, :-1]
-            phases = frequencies[:, -1:] - means[:, None, cell] @ slopes
-            # The target is not standardised for each member: the frequencies are, instead.
-            for_flow, for_target = (
-                self._tensor(np.hstack([each, phases]).mT).float() for each in (slopes, matrices @ slopes)
-            )
-            own = data.target.of_cell(cell)
-            target = TargetSample(own.points - centre.astype(np.float32), own.weights, for_target)
-            source = pool or self._source_sample(data.source.of_cell(cell))
-            # Cells start at different source events, so that their noises are independent where there are enough.
-            start = len(source.weights) * number // len(self._cells)
-            losses.append(MMD(self._network, for_flow, source, target, start))
-        return losses
-
-    def _source_sample(self, events: Events) -> SourceSample:
-        """The events as each member's network takes them."""
-        z = np.array([each.forward(events.points, events.cells) for each in self._standardisations])
-        weights = self._tensor(events.weights / abs(events.weights).mean()).float()
-        efficiency = effective_size(events.weights) / len(events.cells)
-        return SourceSample(self._network.inputs(self._tensor(z)), weights, efficiency)
+        target, matrices = self._data.target, np.array([[each.matrix] for each in self._standardisations])
+        slopes = np.linalg.inv(factors[:, self._cells]).mT @ frequencies[:, None, :-1]
+        phases = frequencies[:, None, -1:] - means[:, self._cells, None] @ slopes
+        # The target is not standardised for each member: the frequencies are, instead.
+        for_flow, for_target = (self._tensor(np.concatenate([each, phases], 2)) for each in (slopes, matrices @ slopes))
+        centred = replace(target, points=target.points - self._standardisations[0].mean.astype(np.float32))
+        return MMD(self._network, for_flow, Target.of([centred.of_cell(cell) for cell in self._cells], for_target))
 
     def _start(self, means: Floats, factors: Floats) -> Tensor:
         """The first β: the identity or, for a source that is standardised by cell, y ≈ m_c + F_c z in each cell c."""
@@ -206,7 +200,9 @@ class _Batch:
             shifts = affine[..., layout.feature, layout.condition * is_linear_shift] * is_linear_shift
             scales = np.log(factors[..., layout.feature, layout.feature]) * is_constant_scale
             wanted[..., : len(layout.feature)] = shifts + scales
-        counts = np.array([loss.events for loss in self._losses])
+        counts = np.array(
+            [effective_size(self._data.target.weights[self._data.target.cells == c]) for c in self._cells]
+        )
         start = self._data.design.regress(self._cells, counts, wanted[:, self._cells])
         return self._tensor(start)[:, self._prior.term, self._prior.parameter]
 
@@ -215,7 +211,7 @@ class _Batch:
         return self._tensor(np.array([generator.normal(size=shape) for generator in self._generators]))
 
     def _dense(self, coefficients: Tensor) -> Array:
-        return self._prior.dense(coefficients).float().cpu().numpy()
+        return self._prior.dense(coefficients).cpu().numpy()
 
     def _tensor(self, values: Array) -> Tensor:
-        return torch.as_tensor(np.ascontiguousarray(values), device=self._device)
+        return as_float32(values, self._device)
