@@ -1,5 +1,6 @@
 """The `abcdnn` command. Commands import what they need, so that help and config errors come at once."""
 
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -121,6 +122,7 @@ def limit(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Python's default spends a second on searching the libraries' objects for garbage.
     log = logging.getLogger("coffea_abcdnn")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -21,33 +21,33 @@ def flow(request):
     network = Network(
         ARCHITECTURE, [HiddenLayers.draw(features, generator, moves=True) for _ in range(2)], torch.device("cpu")
     )
-    parameters = torch.tensor(generator.normal(size=(2, network.layout.size)) * parameter_widths(network.layout) * 2)
-    return network, parameters.float(), torch.tensor(generator.normal(size=(2, features, 200))).float()
+    parameters = torch.tensor(generator.normal(size=(2, 3, network.layout.size)) * parameter_widths(network.layout) * 2)
+    return network, parameters.float(), torch.tensor(generator.normal(size=(2, 1, features, 200))).float()
 
 
 def test_zero_parameters_are_the_identity(flow):
     network, parameters, z = flow
     morphed, log_weights = network(0 * parameters, network.inputs(8 * z))
-    torch.testing.assert_close(morphed, 8 * z, atol=1e-3, rtol=0)
+    torch.testing.assert_close(morphed, 8 * z.expand(-1, 3, -1, -1), atol=1e-3, rtol=0)
     assert not log_weights.any()
 
 
 def test_the_flow_is_autoregressive_and_rising(flow):
     network, parameters, z = flow
     before = network(parameters, network.inputs(z))[0]
-    for feature in range(z.shape[1]):
+    for feature in range(z.shape[2]):
         nudged = z.clone()
-        nudged[:, feature] += 0.05
+        nudged[:, :, feature] += 0.05
         change = network(parameters, network.inputs(nudged))[0] - before
-        assert not change[:, :feature].any()
-        assert (change[:, feature] > 0).all()
+        assert not change[:, :, :feature].any()
+        assert (change[:, :, feature] > 0).all()
 
 
 def test_derivatives_equal_autograd(flow):
     network, parameters, z = flow
     inputs = network.inputs(z[..., :5])
-    derivatives = network.with_derivatives(parameters, inputs)[2][0]
-    exact = torch.autograd.functional.jacobian(lambda each: network(each, inputs)[0][0], parameters)[:, :, 0]
+    derivatives = network.with_derivatives(parameters, inputs)[2][0, 1]
+    exact = torch.autograd.functional.jacobian(lambda each: network(each, inputs)[0][0, 1], parameters)[:, :, 0, 1]
     torch.testing.assert_close(
         derivatives, exact[network.feature, :, torch.arange(len(derivatives))], atol=1e-4, rtol=1e-3
     )

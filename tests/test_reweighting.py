@@ -48,7 +48,7 @@ def test_any_choice_of_sources_gives_the_product_of_the_ratios(mismodelling):
 
 
 def test_thinning_the_largest_cell_changes_nothing(monkeypatch):
-    monkeypatch.setattr(constants, "MOST_SOURCE_EVENTS", 20_000)
+    monkeypatch.setattr(constants, "FITTED_NUMBERS", 20_000 * (30 + 4))  # functions and cells
     fit = fitted(gaussians(1))
     assert len(fit.rows) == pytest.approx(20_000, abs=3)
     assert fit.ratio.kept[:3] == pytest.approx([8000 / 18_000, 1, 1], abs=0.02)

@@ -7,42 +7,47 @@ from scipy.optimize import minimize_scalar
 
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
+from coffea_abcdnn.flow.embedding import draw_frequencies
+from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.gauss_newton import GaussNewton
-from coffea_abcdnn.flow.mmd import MMD, SourceSample, TargetSample, draw_frequencies
+from coffea_abcdnn.flow.mmd import MMD, Target
 from coffea_abcdnn.flow.network import HiddenLayers, Network
 from coffea_abcdnn.flow.prior import Prior, parameter_widths
+from coffea_abcdnn.flow.standardisation import Standardisation
+from coffea_abcdnn.flow.subsample import Source
 
 CPU = torch.device("cpu")
 RNG = np.random.default_rng(0)
 NETWORK = Network(constants.ARCHITECTURE, [HiddenLayers.draw(2, RNG, moves=True)], CPU)
-FREQUENCIES = torch.tensor(draw_frequencies(2, 1e4, RNG).T[None]).float()
+FREQUENCIES = torch.tensor(draw_frequencies(2, 1e4, RNG)[None, None]).float()
+OMEGA, PHASE = FREQUENCIES[0, 0, :2].T, FREQUENCIES[0, 0, 2]
 WIDTHS = parameter_widths(NETWORK.layout)
-IDENTITY = torch.zeros(1, NETWORK.layout.size)
+IDENTITY = torch.zeros(1, 1, NETWORK.layout.size)
+UNCHANGED = Standardisation(np.zeros(2), np.eye(2), np.zeros((1, 2)), np.eye(2)[None])
 
 
-def loss(source, target, weights=None, parameters=IDENTITY):
-    sample = SourceSample(NETWORK.inputs(torch.tensor(source.T[None]).float()), torch.ones(len(source)), 1.0)
-    mmd = MMD(
-        NETWORK,
-        FREQUENCIES,
-        sample,
-        TargetSample(target, np.ones(len(target)) if weights is None else weights, FREQUENCIES),
-    )
-    mmd.linearise(parameters, len(source), len(source))
+def events(points, weights=None):
+    return Events(points, np.ones(len(points)) if weights is None else weights, np.zeros(len(points), int))
+
+
+def loss(source, target, weights=None, parameters=IDENTITY, *, drawn=None, source_weights=None):
+    mmd = MMD(NETWORK, FREQUENCIES, Target.of([events(target, weights)], FREQUENCIES))
+    whole = Source(NETWORK, [UNCHANGED], [events(source, source_weights)], FREQUENCIES)
+    mmd.use(whole.subsample(drawn or 10 * len(source), [0]))
+    mmd.linearise(parameters)
     return mmd
 
 
 def gaussian_embedding(mean):
     """⟨cos(ω·y + b)⟩ for y ~ N(mean, 1)."""
-    omega, phase = FREQUENCIES[0, :, :2].double(), FREQUENCIES[0, :, 2].double()
-    return torch.exp(-omega.square().sum(1) / 2) * torch.cos(omega @ torch.tensor(mean).double() + phase)
+    return torch.exp(-OMEGA.square().sum(1) / 2) * torch.cos(OMEGA @ torch.tensor(mean).float() + PHASE)
 
 
 def test_the_residual_is_the_difference_of_two_gaussian_embeddings():
     source, target = np.random.default_rng(1).normal(size=(2, 60_000, 2))
     mmd = loss(source, target + np.array([0.5, -0.3]))
     assert mmd.flow_embedding(IDENTITY).mean.flatten() == pytest.approx(gaussian_embedding([0, 0]), abs=0.012)
-    exact = mmd.whitened((gaussian_embedding([0.5, -0.3]) - gaussian_embedding([0, 0]))[None, :, None])
+    exact = mmd.whitened((gaussian_embedding([0.5, -0.3]) - gaussian_embedding([0, 0]))[None, None, None])
     assert exact.square().sum() > 100 * mmd.freedom
     assert (mmd.residuals(IDENTITY) - exact).square().sum() < 2 * mmd.freedom
 
@@ -53,59 +58,65 @@ def test_the_loss_of_equal_distributions_is_a_chi_square(subtracted):
     for _ in range(25):
         source, target = generator.normal(size=(20_000, 2)), generator.normal(size=(3000 + 2 * subtracted, 2))
         target[3000:] += 0.7
-        mmd = loss(source, target, np.r_[np.ones(3000 + subtracted), -np.ones(subtracted)])
+        mmd = loss(source, target, np.r_[np.ones(3000 + subtracted), -np.ones(subtracted)], drawn=4096)
         ratios.append(float(mmd.residuals(IDENTITY).square().sum() / mmd.freedom))
     assert np.mean(ratios) == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.parametrize("negative", [0, 0.1])
+def test_a_calibrated_subsample_has_a_small_part_of_a_plain_one_s_noise(negative):
+    generator = np.random.default_rng(7)
+    source, weights = generator.normal(size=(60_000, 2)), np.where(generator.random(60_000) < negative, -1.0, 1.0)
+    theta = torch.tensor(generator.normal(size=IDENTITY.shape) * WIDTHS).float()
+    whole, few, plain = (
+        loss(source[:size], source, parameters=theta, drawn=drawn, source_weights=weights[:size])
+        for size, drawn in ((None, None), (None, 2000), (round(2000 / (1 - 2 * negative) ** 2), None))
+    )
+    exact = whole.flow_embedding(theta).mean
+    left, noise = (whole.whitened(each.flow_embedding(theta).mean - exact).square().sum() for each in (few, plain))
+    assert float(left / noise) == pytest.approx(constants.UNEXPLAINED_VARIANCE, rel=0.5)
+
+
 def test_the_jacobian_equals_autograd():
     source, target = np.random.default_rng(3).normal(size=(2, 500, 2))
-    parameters = torch.tensor(np.random.default_rng(4).normal(size=(1, len(WIDTHS))) * WIDTHS).float()
-    mmd, inputs = loss(source, target, parameters=parameters), NETWORK.inputs(torch.tensor(source.T[None]).float())
+    parameters = torch.tensor(np.random.default_rng(4).normal(size=IDENTITY.shape) * WIDTHS).float()
+    mmd = loss(source, target, parameters=parameters)
+    inputs = NETWORK.inputs(torch.tensor(source.T[None, None]).float())
 
     def embedding(theta):
         images, log_weights = NETWORK(theta, inputs)
-        return torch.cos(FREQUENCIES[0, :, :2] @ images[0] + FREQUENCIES[0, :, 2:]) @ log_weights[0].softmax(0)
+        return torch.cos(OMEGA @ images[0, 0] + PHASE[:, None]) @ log_weights.flatten().softmax(0)
 
-    exact = torch.autograd.functional.jacobian(embedding, parameters)[:, 0].double()
-    torch.testing.assert_close(mmd.jacobian, mmd.whitened(exact[None]), atol=2e-3, rtol=1e-3)
+    exact = torch.autograd.functional.jacobian(embedding, parameters)[:, 0, 0]
+    torch.testing.assert_close(mmd.jacobian, mmd.whitened(exact.T[None, None]), atol=2e-3, rtol=1e-3)
 
 
 class LinearLoss:
-    """r = y − J θ, whose minimum under a Gaussian prior is a ridge regression."""
-
-    events, freedom = 1000, torch.tensor([40.0])
+    """r = y − J θ in five cells, whose minimum under a Gaussian prior is a ridge regression."""
 
     def __init__(self, generator):
-        self.jacobian, self.wanted = (torch.tensor(generator.normal(size=(1, 40, n))) for n in (len(WIDTHS), 1))
+        self.jacobian, self.wanted = (torch.tensor(generator.normal(size=(1, 5, 40, n))) for n in (len(WIDTHS), 1))
         self.jacobian *= 20
 
-    def linearise(self, *_):
-        pass
-
-    def residuals(self, parameters):
-        return self.wanted - self.jacobian @ parameters.double()[..., None]
+    def linearise(self, parameters):
+        return self.wanted - self.jacobian @ parameters[..., None]
 
 
 def test_one_step_solves_a_ridge_regression_and_gives_its_responses():
     generator, design = np.random.default_rng(5), Design.build([np.arange(3.0), np.arange(2.0)], np.ones(6))
-    losses, prior = [LinearLoss(generator) for _ in range(5)], Prior(design, NETWORK.layout, WIDTHS, 150, 1, CPU)
-    start = torch.tensor(generator.normal(size=(1, 150))) * prior.widths()
-    minimiser = GaussNewton(losses, torch.tensor(design.matrix[:5]), prior, start)
-    minimiser.linearise(constants.PHASES[0])
+    linear, prior = LinearLoss(generator), Prior(design, NETWORK.layout, WIDTHS, 150, 1, CPU)
+    start, every_direction = torch.tensor(generator.normal(size=(1, 150))) * prior.widths(), torch.eye(150).double()
+    minimiser = GaussNewton(linear, torch.tensor(design.matrix[:5]), prior, start, 150**0.5 * every_direction[None])
+    minimiser.linearise()
 
     columns, widths = (prior.term * len(WIDTHS) + prior.parameter).numpy(), prior.widths()[0].numpy()
-    matrix = np.vstack(
-        [np.kron(row, each.jacobian[0].numpy()) for row, each in zip(design.matrix, losses, strict=False)]
-    )[:, columns]
+    matrix = np.vstack(list(map(np.kron, design.matrix, linear.jacobian[0].numpy())))[:, columns]
     covariance = np.linalg.inv(matrix.T @ matrix + np.diag(widths**-2))
-    solution = covariance @ matrix.T @ np.concatenate([each.wanted.flatten() for each in losses])
+    solution = covariance @ matrix.T @ linear.wanted.flatten().numpy()
     np.testing.assert_allclose((start + minimiser.step())[0], solution, atol=1e-6)
-    np.testing.assert_allclose(minimiser.refit([each.wanted for each in losses])[0, 0], solution, atol=1e-10)
+    np.testing.assert_allclose(minimiser.refit(linear.wanted)[0, 0], solution, atol=1e-10)
     np.testing.assert_allclose(minimiser.measured()[0], 1 - np.diag(covariance) / widths**2, atol=1e-9)
-    np.testing.assert_allclose(
-        minimiser.refit_prior(torch.eye(150).double()[None])[0].T, covariance / widths, atol=1e-10
-    )
+    np.testing.assert_allclose(minimiser.refit_prior(every_direction[None])[0].T, covariance / widths, atol=1e-10)
 
 
 @pytest.mark.parametrize("scale", [0.3, 5.0])

@@ -10,9 +10,10 @@ An event x in cell c₀ of the grid of control variables is sent to cell c in fi
 
 `ensemble` runs these steps, and `fit` trains an ensemble. Training (`train`) finds the coefficients β: it minimises
 the loss of `mmd` with the penalty of `prior`, by the steps of `gauss_newton`, on the hardware that `schedule` picks.
+The loss compares the target's `embedding` with that of the flow's images of a `subsample` of the source.
 `response` finds what a small change of the training events would do to β.
 
-The member that only reweights real events needs numpy alone. `density_ratio` fits each cell's log density in the
+The member that only reweights real events needs no torch. `density_ratio` fits each cell's log density in the
 functions of `basis`, with the same `design`, and `reweighter` turns it into weights.
 
 `constants` has the tuned numbers, and docs/method_note.md the whole method.

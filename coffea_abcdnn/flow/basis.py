@@ -9,7 +9,6 @@ With each feature's normal score uᵢ, they are the constant 1 and five kinds of
     waves       cos(ω·u + b), along random directions of the decorrelated scores
 """
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +19,10 @@ from coffea_abcdnn.core.spikes import spikes
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.events import Events
 
-__all__ = ["Basis"]
+__all__ = ["BATCH", "Basis"]
+
+BATCH = 2048
+"""Events whose functions fit a CPU's cache."""
 
 _MOST_SPIKES = 12  # of one feature: the bumps serve the rarer values of an integer
 _LEAST_VARIANCE = 0.05  # added before the scores are decorrelated, so that duplicated features do no harm
@@ -69,21 +71,26 @@ class Basis:
 
     def __call__(self, points: Array) -> Array:
         """φ as float32 (functions, events), for raw (events, features) `points`."""
+        functions = np.empty((len(self.prior()[0]), len(points)), np.float32)
+        for rows in (slice(start, start + BATCH) for start in range(0, len(points), BATCH)):
+            np.subtract(self._uncentred(points[rows]), self.means[:, None], out=functions[:, rows])
+        return functions
+
+    def _uncentred(self, points: Array) -> Array:
         u = np.array([score(values) for score, values in zip(self.scores, points.T, strict=True)], np.float32)
+        first, second = np.triu_indices(len(u), 1)
         centres, widths = self.bumps.astype(np.float32)[..., None]
         waves, soft = self.waves.astype(np.float32), 2 * np.tanh(u / 2)
-        functions = np.vstack(
+        return np.vstack(
             [
                 np.ones((1, len(points)), np.float32),
                 u,
                 *(np.exp(-0.5 * np.square((each - centres) / widths).clip(max=40)) for each in u),
                 points.T[self.spikes[0].astype(int)] == self.spikes[1, :, None],
-                *(soft[first] * soft[second] for first, second in itertools.combinations(range(len(u)), 2)),
+                soft[first] * soft[second],
                 np.cos(waves[:-1].T @ u + waves[-1, :, None]),
             ]
         )
-        functions -= self.means[:, None]
-        return functions
 
     def prior(self) -> tuple[Array, Floats]:
         """Each function's group, whose functions share a learned factor, and the first guess of its prior width.

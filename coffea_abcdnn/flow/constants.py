@@ -136,7 +136,6 @@ PHASES = (
 UNEXPLAINED_VARIANCE = 0.1  # the share of a subsample's noise that its calibration leaves
 CALIBRATION_RIDGE = 1e-3  # so that no direction is calibrated by a few events alone
 TRACE_PROBES = 32  # their noise in a prior width is a sixth of its statistical error
-MOST_SOURCE_EVENTS = 400_000  # bounds the memory, and leaves 0.7% of noise in a bin of 5%
 STEP_FRACTIONS = (1.0, 0.4, 0.15, 0.05)  # of a step, tried in turn until the loss falls
 BOOTSTRAP_REPLICAS, PRIOR_DRAWS = 32, 16  # over the whole ensemble: each error is then known to 13% and 18%
 FARTHEST_REWEIGHTING = 1.5  # standard deviations: beyond it, about a tenth of the events carry the weight
@@ -154,7 +153,8 @@ BUMP_REACH, BUMP_WIDTH = 2.6, 0.8  # in σ, and in spacings: the outermost 0.5% 
 WAVES, WAVE_FREQUENCIES = 48, (0.6, 2.0)  # in 1/σ: for what involves two or three features, down to 1.5σ wide
 RATIO_WIDTHS = RatioWidths(slope=0.5, bumps=(0.15, 0.03), spike=0.3, product=0.1, wave=0.05)  # rougher is smaller
 MOST_RATIO_COEFFICIENTS = 1200  # a step is cubic in them
-CURVATURE_EVENTS = 24_000  # twenty for each coefficient
+FITTED_NUMBERS = 6e7  # events × (functions + cells), which bounds the memory. Further events are only weighted.
+CURVATURE_EVENTS, CURVATURE_GROUPS = 24_000, 32  # twenty events for each coefficient
 LARGEST_SUBTRACTED_LOSS = 10.0  # −ln p: no sample measures a smaller chance after a subtraction
 MISMODELLING = 0.1  # ε of `reweighter`: on 17 jet variables, pooling all cells (ε = 0) more than doubles the error
 LEAST_OVERLAP = 0.05  # the effective share of events: at 1% weights were 80% to 250% off, and at 20% as good as a flow
@@ -172,9 +172,12 @@ LEAST_SHARE = 0.02  # below it the reweighted events change less than their rows
 
 EVEN_CELL_SHARE = 0.2  # of the rows, sent evenly to a signal region's cells: its rare cells fill the tails
 MEMBERS = 4  # by default: more change the shape error of ttbar by under 0.2%
-PREDICTED_ROWS, CLOSURE_ROWS = 1_000_000, 400_000  # far more than the source has effective events
+ROWS_FOR_EACH_EVENT = 8  # of the region: their noise adds an eighth to the variance of its data
+PREDICTED_ROWS, CLOSURE_ROWS = 300_000, 120_000  # at least: a bin of 5% then has 0.8% of noise, and 1.3%
 LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
-ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take twice the nominal's memory
+ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take less storage than the nominal
+VARIED_WEIGHTS = 16_000  # reweighted events that carry the variations, which are smooth
+SMALL_WEIGHT = 0.5  # of the typical weight: thinning the events below it adds under an eighth to their variance
 # A variation is amplified until it moves events by this many standard deviations, where it is still linear.
 VARIATION_DISTANCE, MOST_VARIATION_GAIN = 0.12, 5.0
 

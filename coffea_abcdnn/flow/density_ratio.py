@@ -6,23 +6,44 @@
 multinomial logistic regression, under a Gaussian prior whose widths the evidence sets, as in `prior`. The design then
 gives η in cells that hold no event. A flow drags a step or a peak along with the rest; this leaves it where it is.
 
-The loss is convex, and is minimised by Newton's method. It needs numpy alone.
+The loss is convex, and is minimised by Newton's method. It needs no torch.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.basis import Basis
+from coffea_abcdnn.flow.basis import BATCH, Basis
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
 
-__all__ = ["DensityRatio", "RatioFit", "softmax"]
+__all__ = ["DensityRatio", "RatioFit", "evenly_thinned", "kept_shares", "softmax"]
 
-_FITTED_NUMBERS = 6e7  # events × (functions + cells), which bounds the memory
-_STEPS, _NEW_CURVATURE, _FIXED_PRIOR = 12, (0, 1, 2, 4, 7), 10  # the last steps converge under the final widths
+_ROUNDING = 2e-6  # the share by which the curvature's diagonal is raised, so that float32 cannot spoil its factor
+
+
+class _Plan(NamedTuple):
+    """A run of Newton `steps`. The curvature is computed anew before some, and σ is updated after the first few."""
+
+    steps: int
+    new_curvature: tuple[int, ...]
+    updates: int
+
+
+_ROUGH, _FINE = _Plan(6, (0, 1, 2, 4), 6), _Plan(6, (0, 3), 4)
+
+
+class _Sample(NamedTuple):
+    """Events: φ as (functions, events), the number of each one's cell among the control cells, and its weight."""
+
+    functions: Array
+    labels: Array
+    weights: Array
 
 
 @dataclass(frozen=True)
@@ -62,30 +83,28 @@ class RatioFit:
         rows: The positions of the events that were fitted. Only the largest cells are thinned.
         events: Those events.
         functions: Their φ, as (functions, events).
-        history: The loss for each event, before each step.
+        history: The loss for each event, after each step on the whole sample.
     """
 
     def __init__(self, events: Events, design: Design, generator: np.random.Generator) -> None:
         """Fit raw `events`, given in random order, with this `design`. `generator` draws the basis."""
         basis, size = Basis.draw(events, generator), len(design.matrix)
         groups, widths = basis.prior()
-        most = min(constants.MOST_SOURCE_EVENTS, _FITTED_NUMBERS / (len(groups) + size))
-        self.rows = _evenly_thinned(events.cells, most)
+        self.rows = evenly_thinned(events.cells, constants.FITTED_NUMBERS / (len(groups) + size))
         self.events, self._control = events.rows(self.rows), events.filled_cells()
         self.functions = basis(self.events.points)
         # In these units the weights sum to the effective number of events, as a likelihood needs.
         weight = self.events.weights.astype(np.float64)
         self._unit = float(weight @ weight / weight.sum())
-        self._weights = (weight / self._unit).astype(np.float32)
-        self._labels = np.searchsorted(self._control, self.events.cells)
-        self._design = design.matrix[:, 1:]
+        labels, shares = np.searchsorted(self._control, self.events.cells), (weight / self._unit).astype(np.float32)
+        self._all_events, self._design = _Sample(self.functions, labels, shares), design.matrix[:, 1:]
         self._set_prior(design, groups, widths)
-        # Of the curvature only a rough value is needed, and it is the dearest part.
-        self._few = _evenly_thinned(self.events.cells, constants.CURVATURE_EVENTS)
-        self._few_counts = 1 / _shares(self.events.cells, self._few, size)[self.events.cells[self._few]]
+        self._few = evenly_thinned(labels, constants.CURVATURE_EVENTS)
+        self._few_events = _Sample(*(each.take(self._few, axis=-1) for each in self._all_events))
+        self._few_shares = kept_shares(labels, self._few, len(self._control)).astype(np.float32)
         self.history: list[float] = []
         parameters = self._minimise()
-        self.ratio = DensityRatio(basis, parameters, self._control, _shares(events.cells, self.rows, size))
+        self.ratio = DensityRatio(basis, parameters, self._control, kept_shares(events.cells, self.rows, size))
 
     def response(self, added: Events) -> Array:
         """δΘ if the raw events `added` join the control cells: one Newton step on their gradient."""
@@ -93,25 +112,26 @@ class RatioFit:
         chances = softmax(self.ratio.logits(functions)[self._control])[0]
         weight = added.weights * self.ratio.kept[added.cells] / self._unit
         residuals = _residuals(chances, np.searchsorted(self._control, added.cells), weight.astype(np.float32))
-        return self._parameters(self._covariance @ self._gradient(residuals, functions))
+        return self._parameters(self._solve(self._gradient(residuals @ functions.T)))
 
     def bootstrap(self, count: int, generator: np.random.Generator) -> list[Array]:
         """δΘ for `count` replicas, in which each event's weight is multiplied by 1 + a standard normal number."""
-        functions, weight = self.functions[:, self._few], self._weights[self._few] * np.sqrt(self._few_counts)
-        residuals = _residuals(self._chances[:, self._few], self._labels[self._few], weight.astype(np.float32))
+        functions, labels, weight = self._few_events
+        residuals = _residuals(self._chances[:, self._few], labels, weight / np.sqrt(self._few_shares[labels]))
         noises = (generator.standard_normal(len(weight), np.float32) for _ in range(count))
-        return [self._parameters(self._covariance @ self._gradient(residuals * each, functions)) for each in noises]
+        gradients = (self._gradient(residuals * each @ functions.T) for each in noises)
+        return [self._parameters(self._solve(gradient)) for gradient in gradients]
 
     def prior_draws(self, count: int, generator: np.random.Generator) -> list[Array]:
         """δΘ for `count` draws from the prior, in the directions that the control cells do not constrain."""
-        draws = constants.EXTRAPOLATION_SPREAD * generator.normal(size=(count, len(self._covariance)))
-        return [self._parameters(self._covariance @ (draw / self._widths())) for draw in draws]
+        draws = constants.EXTRAPOLATION_SPREAD * generator.normal(size=(count, len(self._root)))
+        return [self._parameters(self._solve(draw / self._widths())) for draw in draws]
 
     def _set_prior(self, design: Design, groups: Array, widths: Floats) -> None:
         """Choose the coefficients to train, and their groups. All of an interaction's are one group."""
         guesses, families = design.term_widths[1:, None] * widths, design.families[1:]
         interacts = np.isin(families, list(design.interactions))
-        most = min(constants.MOST_RATIO_COEFFICIENTS, 300 + int(self._weights.sum()) // 8)
+        most = min(constants.MOST_RATIO_COEFFICIENTS, 300 + int(self._all_events.weights.sum()) // 8)
         term, self._function = design.largest(np.vstack([0 * widths, guesses]), most)
         self._term = term - 1
         self._guess = guesses[self._term, self._function]
@@ -125,32 +145,45 @@ class RatioFit:
         return np.asarray(np.r_[self._guess * np.sqrt(self._factors[self._group]), np.ones(len(self._control))])
 
     def _minimise(self) -> Array:
-        """Newton steps on −Σ w ln p + ½ Σ (β/σ)², with MacKay's update of σ after all but the last two. Returns Θ."""
+        """Θ at the minimum of −Σ w ln p + ½ Σ (β/σ)².
+
+        Far from it, Newton's steps overshoot in the rare cells. So the few events, whose cells are about equally
+        full, are fitted first. Thinning a cell changes only its offset.
+        """
+        few, trained = self._few_events, len(self._term)
+        point = np.r_[np.zeros(trained), np.log(np.bincount(few.labels, few.weights).clip(min=1))]
+        point = self._descend(point, few, slice(None), few, _ROUGH)
+        point[trained:] -= np.log(self._few_shares)
+        scaled_up = few._replace(weights=few.weights / self._few_shares[few.labels])
+        return self._parameters(self._descend(point, self._all_events, self._few, scaled_up, _FINE))
+
+    def _descend(self, point: Floats, events: _Sample, rows: Array | slice, few: _Sample, plan: _Plan) -> Floats:
+        """Newton steps on `events`, with MacKay's updates of σ. Their `rows`, given as `few`, set the curvature."""
         trained = len(self._term)
-        point = np.r_[np.zeros(trained), np.log(np.bincount(self._labels, self._weights).clip(min=1))]
-        self._chances, loss = self._evaluate(point)
-        for number in range(_STEPS):
-            self.history.append(loss / float(self._weights.sum()))
-            if number in _NEW_CURVATURE:
-                curvature = self._curvature()
+        self._chances, loss, gradient = self._evaluate(point, events)
+        for number in range(plan.steps):
+            if number in plan.new_curvature:
+                curvature = self._curvature(few, self._chances[:, rows])
             widths = self._widths()
             precisions = np.r_[widths[:trained] ** -2.0, np.zeros(len(self._control))]
-            scaled = np.linalg.inv(curvature * np.outer(widths, widths) + np.eye(len(widths)))
-            self._covariance = scaled * np.outer(widths, widths)
-            gradient = self._gradient(_residuals(self._chances, self._labels, self._weights), self.functions)
-            step = self._covariance @ (gradient - precisions * point)
+            if number <= plan.updates:
+                self._root = _covariance_root(curvature, widths.astype(np.float32))
+            step = self._solve(gradient - precisions * point)
             for fraction in constants.STEP_FRACTIONS:
                 trial = point + fraction * step
-                chances, new_loss = self._evaluate(trial)
+                chances, new_loss, new_gradient = self._evaluate(trial, events)
                 if new_loss + precisions @ trial**2 / 2 < loss + precisions @ point**2 / 2:
-                    point, self._chances, loss = trial, chances, new_loss
+                    point, self._chances, loss, gradient = trial, chances, new_loss, new_gradient
                     break
-            if number < _FIXED_PRIOR:
+            if events is self._all_events:
+                self.history.append(loss / float(events.weights.sum()))
+            if number < plan.updates:
                 squares = np.bincount(self._group, (precisions * point**2)[:trained])
-                measured = np.bincount(self._group, (1 - np.diag(scaled)[:trained]).clip(min=0))
+                variances = np.einsum("kj,kj->j", self._root, self._root)
+                measured = np.bincount(self._group, (1 - precisions * variances)[:trained].clip(min=0))
                 hyperprior = self._firmness * np.sqrt(self._factors)
                 self._factors = (self._factors * squares + hyperprior) / (measured + hyperprior)
-        return self._parameters(point)
+        return point
 
     def _parameters(self, point: Floats) -> Array:
         """Θ, from the trained coefficients followed by the offsets."""
@@ -160,40 +193,83 @@ class RatioFit:
         parameters[self._control, 0] = point[len(self._term) :]
         return np.asarray(parameters, np.float32)
 
-    def _evaluate(self, point: Floats) -> tuple[Array, float]:
-        """p as (control cells, events), and −Σ w ln p of the events' own cells.
+    def _solve(self, gradient: Floats) -> Floats:
+        """(H + σ⁻²)⁻¹ times a gradient."""
+        return np.asarray(self._root @ gradient.astype(np.float32) @ self._root, np.float64)
+
+    def _evaluate(self, point: Floats, events: _Sample) -> tuple[Array, float, Floats]:
+        """p as (control cells, events), the loss −Σ w ln p of the events' own cells, and its `_gradient`.
 
         A subtracted event would gain without limit from p → 0, so its ln p has a floor.
         """
-        logits = self._parameters(point)[self._control] @ self.functions
-        chances, log_sums = softmax(logits)
-        losses = log_sums - logits[self._labels, np.arange(len(log_sums))]
-        losses = np.where(self._weights < 0, losses.clip(max=constants.LARGEST_SUBTRACTED_LOSS), losses)
-        return chances, float((losses * self._weights).sum(dtype=np.float64))
+        parameters, chances, loss = self._parameters(point)[self._control], [], 0.0
+        by_cell = np.zeros(parameters.shape)
+        for rows in (slice(start, start + BATCH) for start in range(0, len(events.labels), BATCH)):
+            functions, labels, weight = (each[..., rows] for each in events)
+            logits = parameters @ functions
+            own, log_sums = softmax(logits)
+            losses = log_sums - logits[labels, np.arange(len(labels))]
+            losses = np.where(weight < 0, losses.clip(max=constants.LARGEST_SUBTRACTED_LOSS), losses)
+            loss += float((losses * weight).sum(dtype=np.float64))
+            by_cell += _residuals(own, labels, weight) @ functions.T
+            chances.append(own)
+        return np.hstack(chances), loss, self._gradient(by_cell)
 
-    def _gradient(self, residuals: Array, functions: Array) -> Floats:
-        """Σ w (1_c − p_c) ∂η_c/∂(β, o), from the weighted residuals as (control cells, events)."""
-        by_cell = (residuals @ functions.T).astype(np.float64)
+    def _gradient(self, by_cell: Array) -> Floats:
+        """Σ w (1_c − p_c) ∂η_c/∂(β, o), from Σ w (1_c − p_c) φ as (control cells, functions)."""
         return np.asarray(np.r_[(self._design[self._control].T @ by_cell)[self._term, self._function], by_cell[:, 0]])
 
-    def _curvature(self) -> Floats:
-        """H = Σ w Cov_p(∂η/∂(β, o)), one pair of terms at a time. Negative weights cannot make it indefinite."""
-        chances, weight = self._chances[:, self._few], (self._weights[self._few] * self._few_counts).astype(np.float32)
-        design, functions = self._design[self._control].T.astype(np.float32), self.functions[:, self._few]
-        means, trained = design @ chances, len(self._term)
-        blocks = [np.flatnonzero(self._term == term) for term in range(len(design))]
-        own = [functions[self._function[block]] for block in blocks]
-        lower = np.zeros((trained + len(chances),) * 2)
-        for first, block in enumerate(blocks):
-            for second in range(first + 1):
-                covariance = (design[first] * design[second]) @ chances - means[first] * means[second]
-                lower[np.ix_(block, blocks[second])] = own[first] @ (own[second] * (covariance * weight)).T
-            lower[trained:, block] = (chances * (design[first, :, None] - means[first]) * weight) @ own[first].T
-        lower[trained:, trained:] = np.diag(chances @ weight) - (chances * weight) @ chances.T
+    def _curvature(self, events: _Sample, chances: Array) -> Array:
+        """H = Σ w Dᵀ V D ⊗ φ φᵀ, where V = diag p − p pᵀ, and the offsets are further terms with φ = 1 alone.
+
+        The events are put in groups of similar ln p, within which V / tr V is replaced by its mean. Each group then
+        needs one matrix Σ w tr V φ φᵀ, not one for each pair of terms. Negative weights cannot make H indefinite.
+        """
+        weight = events.weights
+        design = np.hstack([self._design[self._control], np.eye(len(chances))]).astype(np.float32)
+        traces, by_term, by_function = (chances * (1 - chances)).sum(axis=0), [], []
+        for rows in _similar(chances):
+            own, size = chances[:, rows], abs(weight[rows])
+            variance = (np.diag(own @ size) - own * size @ own.T) / max(size @ traces[rows], 1e-12)
+            by_term.append(design.T @ variance @ design)
+            functions = events.functions.take(rows, axis=1) * np.sqrt(size * traces[rows])
+            subtracted = functions[:, weight[rows] < 0]
+            by_function.append(functions @ functions.T - 2 * subtracted @ subtracted.T)
+        term = np.r_[self._term, self._design.shape[1] + np.arange(len(chances))]
+        function, terms, functions = (
+            np.r_[self._function, np.zeros(len(chances), int)],
+            np.array(by_term),
+            np.array(by_function),
+        )
+        blocks = (
+            np.tensordot(terms[:, each], functions[:, function[term == each]], (0, 0)) for each in np.unique(term)
+        )
+        curvature = np.hstack([block[term, :, function] for block in blocks])
         if weight.min() >= 0:
-            return np.tril(lower) + np.tril(lower, -1).T
-        values, vectors = np.linalg.eigh(lower)
+            return curvature
+        values, vectors = np.linalg.eigh(curvature)
         return np.asarray(vectors * abs(values) @ vectors.T)
+
+
+def _similar(chances: Array) -> list[Array]:
+    """The positions of each group of events, by the nearest of a few events in ln p. `chances` p is (cells, events)."""
+    logs = np.log(chances + 1e-3)
+    centres = logs[:, :: -(-logs.shape[1] // constants.CURVATURE_GROUPS)]
+    nearest = (logs.T @ centres - np.square(centres).sum(axis=0) / 2).argmax(axis=1)
+    return [np.flatnonzero(nearest == group) for group in np.unique(nearest)]
+
+
+def _covariance_root(curvature: Array, widths: Array) -> Array:
+    """R with RᵀR = (H + σ⁻²)⁻¹. It comes from σHσ + 1, which is well conditioned however narrow the prior is."""
+    precision = curvature * widths
+    precision *= widths[:, None]
+    np.fill_diagonal(precision, np.diag(precision) * (1 + _ROUNDING) + 1)
+    factor, failed = lapack.spotrf(precision.T, overwrite_a=True)
+    if failed:
+        raise InputError("Training failed: a region's weights nearly cancel, or a few events carry all of them.")
+    root = lapack.strtri(factor, overwrite_c=True)[0].T
+    root *= widths
+    return np.asarray(root)
 
 
 def _residuals(chances: Array, labels: Array, weight: Array) -> Array:
@@ -203,7 +279,7 @@ def _residuals(chances: Array, labels: Array, weight: Array) -> Array:
     return np.asarray(residuals)
 
 
-def _evenly_thinned(cells: Array, most: float) -> Array:
+def evenly_thinned(cells: Array, most: float) -> Array:
     """The positions of about `most` events at most: the first n of each cell, with one n for all cells."""
     counts = np.bincount(cells)
     ordered = np.sort(counts)
@@ -211,6 +287,6 @@ def _evenly_thinned(cells: Array, most: float) -> Array:
     return np.sort(np.concatenate([np.flatnonzero(cells == cell)[: int(limit)] for cell in np.flatnonzero(counts)]))
 
 
-def _shares(cells: Array, rows: Array, size: int) -> Floats:
+def kept_shares(cells: Array, rows: Array, size: int) -> Floats:
     """The share of each of `size` cells' events that are among `rows`."""
     return np.asarray(np.bincount(cells[rows], minlength=size) / np.bincount(cells, minlength=size).clip(min=1))

@@ -6,22 +6,25 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.spikes import detached
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
-from coffea_abcdnn.flow.ensemble import FlowEnsemble
+from coffea_abcdnn.flow.ensemble import CPU, FlowEnsemble
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.preprocessor import Bounds, Preprocessor
 from coffea_abcdnn.flow.residual_weights import fit_residual_weights
 from coffea_abcdnn.flow.response import Change
-from coffea_abcdnn.flow.schedule import MapLike, train_members
-from coffea_abcdnn.flow.standardisation import Moments, whitening
+from coffea_abcdnn.flow.schedule import MapLike, choose_device, train_members
+from coffea_abcdnn.flow.standardisation import whitening
 from coffea_abcdnn.flow.train import MemberFit, TrainingSet
 
 __all__ = ["EnsembleFit", "FitOptions", "check_distance", "fit_ensemble"]
+
+_MORPHED_EVENTS = (10_000, 100_000)  # in one cell: the most leave 1.2% of noise in a bin of the residual weights
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class FitOptions:
     device: str | None = None
     map_members: MapLike | None = None
     progress: Callable[[float], None] = lambda _: None
+
+    @property
+    def local_device(self) -> torch.device:
+        """Where this process makes events. The `device` of a cluster's workers may not exist here."""
+        return CPU if self.map_members else choose_device(self.device)
 
 
 class EnsembleFit(NamedTuple):
@@ -83,10 +91,11 @@ def fit_ensemble(
     generator = np.random.default_rng(options.seed)
     preprocessor = _fit_preprocessor(source, target, design, predicted, options.bounds, pooled=pooled)
     bulk = _bulk(preprocessor, target)
-    source, target = (
-        replace(each, points=preprocessor.forward(each.points, generator.random(len(each.cells))))
-        for each in (source, target)
-    )
+
+    def preprocessed(events: Events) -> Events:
+        return replace(events, points=preprocessor.forward(events.points, generator.random(len(events.cells))))
+
+    source, target = [preprocessed(target)] * 2 if source is target else map(preprocessed, (source, target))
     data = TrainingSet(
         source,
         target,
@@ -108,7 +117,8 @@ def fit_ensemble(
         preprocessor, data.architecture, design.matrix, tuple(f.member for f in fits), data.moves, bulk=bulk
     )
     if options.reweights:
-        residual = fit_residual_weights(target, _morphed_source(ensemble, data), _spike_intervals(ensemble), design)
+        morphed = _morphed_source(ensemble, data, options.local_device)
+        residual = fit_residual_weights(target, morphed, _spike_intervals(ensemble), design)
         ensemble = replace(ensemble, residual_weights=residual)
     return EnsembleFit(ensemble, fits)
 
@@ -158,8 +168,7 @@ def _extrapolate(design: Design, target: Events, predicted: Sequence[int], value
 
 def _check_overlap(data: TrainingSet, predicted: Sequence[int]) -> None:
     """Refuse to reweight if the target's mean is far from the source's in most cells: weights cannot create events."""
-    size = len(data.design.matrix)
-    source, target = Moments.of(data.source, size), Moments.of(data.target, size)
+    source, target = data.moments
     if data.pooled:
         expected = _extrapolate(data.design, data.target, predicted, target.means)
         gaps = expected[:, None] - source.means[data.source.filled_cells()]
@@ -179,15 +188,15 @@ def check_distance(distance: float) -> None:
         )
 
 
-def _morphed_source(ensemble: FlowEnsemble, data: TrainingSet) -> Events:
-    """The ensemble's events in each cell of the target: three for each of its own, or 10,000, if there are."""
+def _morphed_source(ensemble: FlowEnsemble, data: TrainingSet, device: torch.device) -> Events:
+    """The ensemble's events in each cell of the target: three for each of its own, within limits."""
     parts, source, counts = [], data.source, np.bincount(data.target.cells)
     for cell in np.flatnonzero(counts):
         rows = np.arange(len(source.cells)) if data.pooled else np.flatnonzero(source.cells == cell)
         # Cells start at different events, so that the source's noise does not look like shared structure.
-        rows = np.roll(rows, -len(rows) * cell // len(counts))[: max(10_000, 3 * counts[cell])]
+        rows = np.roll(rows, -len(rows) * cell // len(counts))[: np.clip(3 * counts[cell], *_MORPHED_EVENTS)]
         for member, own in enumerate(np.array_split(rows, int(np.clip(len(rows) // 5000, 1, len(ensemble.members))))):
             cells = np.full(len(own), cell)
-            images, factors = ensemble.morph(member, source.points[own], source.cells[own], cells)
+            images, factors = ensemble.morph(member, source.points[own], source.cells[own], cells, device=device)
             parts.append(Events(images, source.weights[own] * factors / factors.mean(), cells))
     return Events.joined(*parts)

@@ -107,7 +107,7 @@ class MMD:
     _ridge_variance: Tensor  # what the ridge adds to the diagonal of L Lᵀ
 
     def __init__(self, network: Network, frequencies: Tensor, target: Target) -> None:
-        """`frequencies` is the `target`'s ω and b for the flow's coordinates y, as (members, cells, features + 1, n)."""
+        """`frequencies` is the `target`'s ω and b in the flow's coordinates, as (members, cells, features + 1, n)."""
         self._network, self._frequencies, self._target = network, frequencies, target
         self._cells, self._device = frequencies.shape[1], frequencies.device
 

@@ -155,7 +155,7 @@ class Network:
         return modes[..., 0, :] + scale * logit, self._log_weights(parameters, inputs), derivatives
 
     def _condition_on(self, parameters: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The modes, and the sigmoids' arguments a uᵢ − a cₖ + bᵢₖ, as (members, cells, features, modes or K, events)."""
+        """The modes, and the sigmoids' arguments a uᵢ − a cₖ + bᵢₖ, as (..., features, modes or K, events)."""
         layer = parameters.new_zeros(*parameters.shape[:2], self.features, self._modes, inputs.conditions.shape[2])
         layer[:, :, self.feature, self._mode, self._condition] = parameters[..., : len(self.feature)]
         modes = (layer.flatten(2, 3) @ inputs.conditions).unflatten(2, (self.features, self._modes))

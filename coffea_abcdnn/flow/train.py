@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -53,6 +54,13 @@ class TrainingSet:
     seed: tuple[int, ...]
     changes: Sequence[Change] = ()
 
+    @cached_property
+    def moments(self) -> tuple[Moments, Moments]:
+        """Those of the source and of the target."""
+        size = len(self.design.matrix)
+        target = Moments.of(self.target, size)
+        return target if self.source is self.target else Moments.of(self.source, size), target
+
     def bytes_for_each_member(self, device: torch.device) -> float:
         """Roughly: a few copies of the curvature, each cell's matrices, a tile's features, and the subsample's."""
         features, cells = self.source.points.shape[1], len(self.target.filled_cells())
@@ -60,7 +68,7 @@ class TrainingSet:
         tile = CPU_TILE if device.type == "cpu" else GPU_TILE
         events = constants.PHASES[-1].subsample(len(self.target.cells))
         inputs = (80 + 8 * features) * (1 if self.pooled else cells)
-        return 4.0 * (4 * curvature + 8 * cells * size**2 + 6 * tile * size + events * (2 * size + inputs))
+        return 4 * float(4 * curvature + 8 * cells * size**2 + 6 * tile * size + events * (2 * size + inputs))
 
 
 @dataclass(frozen=True)
@@ -112,15 +120,11 @@ class _Batch:
     def __init__(self, data: TrainingSet, members: Sequence[int], device: torch.device) -> None:
         self._data, self._members, self._device, self._cells = data, members, device, data.target.filled_cells()
         self._generators = [np.random.default_rng((*data.seed, member)) for member in members]
-        features, size, events = (
-            data.source.points.shape[1],
-            len(data.design.matrix),
-            effective_size(data.target.weights),
-        )
+        features, events = data.source.points.shape[1], effective_size(data.target.weights)
         self._layers = [HiddenLayers.draw(features, each, moves=data.moves) for each in self._generators]
         self._network = Network(data.architecture, self._layers, device)
 
-        source, target = Moments.of(data.source, size), Moments.of(data.target, size)
+        source, target = data.moments
         self._standardisations = [
             Standardisation.of(source, each.permutation(features), by_cell=data.pooled and data.moves)
             for each in self._generators

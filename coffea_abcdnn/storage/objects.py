@@ -1,7 +1,8 @@
 """Plain data as one checksummed safetensors file, with no pickled code.
 
 Plain data are None, booleans, numbers, strings, bytes, numeric arrays, and lists, tuples, mappings and
-the schema's records that hold them. An array that is held twice is stored once.
+the schema's records that hold them. An array that is held twice is stored once, and integers in the
+narrowest type that holds them.
 """
 
 import json
@@ -91,9 +92,20 @@ def loads(content: bytes, kind: str, source: str = "The data") -> Any:
 def _tensors(value: object, kind: str) -> dict[str, Array]:
     held: dict[int, tuple[str, Array]] = {}
     header = {"format": kind, "format_version": FORMAT_VERSION, "value": _encode(value, held)}
-    arrays = {name: np.require(array, array.dtype.newbyteorder("="), "C") for name, array in held.values()}
+    arrays = {name: np.require(array, _narrowest(array), "C") for name, array in held.values()}
+    header["types"] = {name: each.dtype.name for name, each in held.values() if each.itemsize > arrays[name].itemsize}
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     return {**arrays, "checksum": _checksum(arrays)}
+
+
+def _narrowest(array: Array) -> np.dtype[Any]:
+    """The type to store an array in."""
+    if array.dtype.kind in "iu" and array.size:
+        low, high = int(array.min()), int(array.max())
+        narrow = np.min_scalar_type(min(low, -high - 1) if low < 0 else high)
+        if narrow.itemsize < array.itemsize:
+            return narrow
+    return array.dtype.newbyteorder("=")
 
 
 def _value(read: Callable[[], dict[str, Array]], kind: str, source: str) -> Any:
@@ -104,6 +116,7 @@ def _value(read: Callable[[], dict[str, Array]], kind: str, source: str) -> Any:
         check_format(header, kind, source)
         if not np.array_equal(checksum, _checksum(arrays)):
             raise damaged
+        arrays |= {name: arrays[name].astype(own) for name, own in header.get("types", {}).items()}
         return _decode(header["value"], arrays)
     except _UnknownRecord as error:
         raise InputError(f"{source} holds a record {error} of another package's method. Import that first.") from None

@@ -56,7 +56,12 @@ class CellClassifier:
         design = Design.build(grid.steps(), cell_sizes(grid.fine, data))
         self.fit = RatioFit(Events.of(data, features, grid.fine).rows(order), design, generator)
         self.table = take(data, order[self.fit.rows])
+        self._data, self._unfitted = data, np.delete(order, self.fit.rows)
         self._changes: dict[str, RatioChange | None] = {}
+
+    def unfitted(self, most: int | None) -> Columns:
+        """At `most` so many of the events that the fit left out of its largest cells, at random. None is all."""
+        return take(self._data, self._unfitted[:most])
 
     def change(self, key: str) -> RatioChange | None:
         """The response to the perturbation `key`, or None if it adds nothing to the control regions."""

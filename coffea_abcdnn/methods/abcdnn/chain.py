@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, Columns, Floats, length, scaled, take
+from coffea_abcdnn.core.columns import Columns, Floats, length, scaled, take
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
@@ -32,10 +32,9 @@ class FlowChain:
         fits: The flow that moves events between cells (Eq. 9), and then any that corrects them there (Eq. 10).
         source: The events that enter the first flow, in random order.
         source_is_data: Whether those are data, as opposed to simulation.
-        applied: Events like those that users send through the last flow, in random order.
-        applied_sums: The weight of all such events in each cell: `applied` is a sample of them.
+        applied: The events that users send through the last flow, in random order.
         cell_factors: A factor on the weight of such an event, by its cell.
-        seed: Of the training.
+        options: Of the training.
     """
 
     inputs: Inputs
@@ -43,9 +42,13 @@ class FlowChain:
     source: Columns
     source_is_data: bool
     applied: Columns
-    applied_sums: Floats
     cell_factors: Floats
-    seed: tuple[int, ...]
+    options: FitOptions
+
+    @cached_property
+    def applied_sums(self) -> Floats:
+        """The weight of the `applied` events in each cell."""
+        return cell_sums(self.inputs.grid, self.applied)
 
     @property
     def corrects(self) -> bool:
@@ -66,13 +69,13 @@ def fit_chain(inputs: Inputs, source: Source, options: FitOptions, perturbations
 
 def _from_data(inputs: Inputs, data: Columns, options: FitOptions, perturbations: Perturbations) -> FlowChain:
     """Eq. 9: morph the pooled control regions into each of them."""
-    source, sums = _first(data), cell_sums(inputs.grid, data)
+    sums = cell_sums(inputs.grid, data)
     changes = [
         Change(_in_each_cell(added, inputs, sums), _in_pool(added, inputs, sums.sum()))
         for added, _ in _differences(inputs, perturbations)
     ]
-    fit = _fit(inputs, source, data, _design(inputs, data), options, changes, pooled=True)
-    return FlowChain(inputs, (fit,), source, True, source, sums, np.ones(len(sums)), options.seed)
+    fit = _fit(inputs, data, data, _design(inputs, data), options, changes, pooled=True)
+    return FlowChain(inputs, (fit,), data, True, data, np.ones(len(sums)), options)
 
 
 def _transferred(
@@ -81,7 +84,7 @@ def _transferred(
     """Eq. 9, learned on simulation in all regions and applied to the control regions' data."""
     grid, sums = inputs.grid, cell_sums(inputs.grid, data)
     control, simulated_sums = list(grid.fine.control), cell_sums(grid, simulation)
-    pool = _first(take(simulation, np.isin(grid.fine.cells(simulation), control)))
+    pool = take(simulation, np.isin(grid.fine.cells(simulation), control))
     changes = [
         Change(
             _in_each_cell(varied, inputs, simulated_sums),
@@ -92,16 +95,16 @@ def _transferred(
     design = _design(inputs, simulation, signal_cells=_signal_cells(inputs))
     fit = _fit(inputs, pool, _learnable(inputs, simulation), design, _part(options, 0, 1), changes, pooled=True)
     # The map was learned for the simulation's mixture of cells, so the data are weighted to that mixture.
-    factors, applied = np.divide(cell_sums(grid, pool), sums, out=np.zeros(len(sums)), where=sums > 0), _first(data)
-    source = scaled(applied, factors[grid.fine.cells(applied)])
-    return FlowChain(inputs, (fit,), source, True, applied, sums, factors, options.seed)
+    factors = np.divide(cell_sums(grid, pool), sums, out=np.zeros(len(sums)), where=sums > 0)
+    source = scaled(data, factors[grid.fine.cells(data)])
+    return FlowChain(inputs, (fit,), source, True, data, factors, options)
 
 
 def _from_simulation(
     inputs: Inputs, data: Columns, simulation: Columns, options: FitOptions, perturbations: Perturbations
 ) -> FlowChain:
     """Eq. 10, after Eq. 9 has morphed all the simulation into its signal region, which removes most of its noise."""
-    grid, learnable = inputs.grid, _learnable(inputs, simulation)
+    grid, pool = inputs.grid, _learnable(inputs, simulation)
     sums, data_sums = cell_sums(grid, simulation), cell_sums(grid, data)
     pooling_changes, correction_changes = [], []
     for added, varied in _differences(inputs, perturbations):
@@ -109,13 +112,12 @@ def _from_simulation(
         # cancels against the correction's as far as it should; that of a varied pool would be mostly noise.
         pooling_changes.append(Change(target=_in_each_cell(varied, inputs, sums)))
         correction_changes.append(Change(_in_each_cell(added, inputs, data_sums), pooling_changes[-1].target))
-    pool, design = _first(learnable), _design(inputs, simulation, signal_cells=_signal_cells(inputs))
-    pooling = _fit(inputs, pool, learnable, design, _part(options, 0, 2), pooling_changes, pooled=True)
+    design = _design(inputs, simulation, signal_cells=_signal_cells(inputs))
+    pooling = _fit(inputs, pool, pool, design, _part(options, 0, 2), pooling_changes, pooled=True)
 
-    applied = take(simulation, _first_of_each(grid.fine.cells(simulation), constants.MOST_SOURCE_EVENTS // 2))
     design = _design(inputs, data, slopes=constants.CORRECTION_SLOPES)
-    correction = _fit(inputs, applied, data, design, _part(options, 1, 2), correction_changes, pooled=False)
-    return FlowChain(inputs, (pooling, correction), pool, False, applied, sums, np.ones(len(sums)), options.seed)
+    correction = _fit(inputs, simulation, data, design, _part(options, 1, 2), correction_changes, pooled=False)
+    return FlowChain(inputs, (pooling, correction), pool, False, simulation, np.ones(len(sums)), options)
 
 
 def _fit(
@@ -129,8 +131,9 @@ def _fit(
     pooled: bool,
 ) -> EnsembleFit:
     """Train one ensemble to morph the table `source` into the table `target`."""
-    events = [Events.of(table, inputs.features, inputs.grid.fine) for table in (source, target)]
-    return fit_ensemble(events[0], events[1], design, _signal_cells(inputs), options, pooled=pooled, changes=changes)
+    wanted = Events.of(target, inputs.features, inputs.grid.fine)
+    given = wanted if source is target else Events.of(source, inputs.features, inputs.grid.fine)
+    return fit_ensemble(given, wanted, design, _signal_cells(inputs), options, pooled=pooled, changes=changes)
 
 
 def _design(inputs: Inputs, target: Columns, slopes: float = 1, signal_cells: Sequence[int] = ()) -> Design:
@@ -146,16 +149,6 @@ def _learnable(inputs: Inputs, simulation: Columns) -> Columns:
     """The simulation in the cells where it has events enough."""
     fine = inputs.grid.fine
     return take(simulation, (cell_sizes(fine, simulation) >= LEAST_EVENTS)[fine.cells(simulation)])
-
-
-def _first(table: Columns) -> Columns:
-    """As many events as a source may have. They are copied, so that the rest can be freed."""
-    return take(table, np.arange(min(length(table), constants.MOST_SOURCE_EVENTS)))
-
-
-def _first_of_each(cells: Array, most: int) -> Array:
-    """The positions of the first `most` events of each cell."""
-    return np.sort(np.concatenate([np.flatnonzero(cells == cell)[:most] for cell in np.unique(cells)]))
 
 
 def _part(options: FitOptions, number: int, count: int) -> FitOptions:

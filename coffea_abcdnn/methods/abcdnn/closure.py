@@ -51,7 +51,7 @@ class ClosureTest:
             region,
             predictor.yields[region].total,
             None if share == 1 else predictor.moved[region],
-            None if share == 0 else predictor.weighted[region],
+            None if share == 0 else predictor.reweightings[region].shape(predictor.rows(region)),
             inputs.data.within(layout.regions, cells).output(inputs.columns),
             layout.tests_yield,
         )

@@ -18,7 +18,7 @@ from coffea_abcdnn.methods.abcdnn.sampler import Sampler
 
 __all__ = ["with_diagnostics"]
 
-_ROWS, _LEAST_ROWS, _ROWS_IN_ALL = 40_000, 5000, 400_000  # in each region, and over all regions
+_ROWS, _LEAST_ROWS, _ROWS_IN_ALL = 20_000, 4000, 150_000  # in each region, and over all regions
 
 
 def with_diagnostics(estimate: Estimate, predictor: Predictor, model: Model) -> Estimate:
@@ -47,7 +47,7 @@ def with_diagnostics(estimate: Estimate, predictor: Predictor, model: Model) -> 
     steps = max(map(len, histories))
     losses = np.array([np.pad(each, (0, steps - len(each)), "edge") for each in histories]).T
     diagnostics = FlowDiagnostics(np.arange(float(steps)), losses, maps, share)
-    source = take({name: source[name] for name in (*inputs.columns, WEIGHT)}, slice(5 * rows))
+    source = take({name: source[name] for name in (*inputs.columns, WEIGHT)}, slice(2 * rows))
     return replace(estimate, fitted=fitted, source=source, diagnostics=diagnostics)
 
 

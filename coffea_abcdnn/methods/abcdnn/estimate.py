@@ -151,7 +151,7 @@ def _with_data_only_alternative(estimate: Estimate, real: Predictor, options: Fi
     sampler, predictions = Sampler(fit_chain(real.inputs, "data", options, Perturbations())), {}
     for name, prediction in estimate.predictions.items():
         assert isinstance(prediction.shape, EnsembleShape)
-        events = sampler.sample(real.yields[name].by_cell(real.inputs.grid.fine.size), constants.PREDICTED_ROWS)[1]
+        events = sampler.sample(real.yields[name].by_cell(real.inputs.grid.fine.size), real.rows(name))[1]
         predictions[name] = replace(prediction, shape=replace(prediction.shape, alternative=events))
     return replace(estimate, predictions=predictions)
 

@@ -43,7 +43,7 @@ class _Linearisation:
         self._shares = normalisation.by_cell(self._size)
         count = max(constants.RESPONSE_ROWS, 500 * sampler.members)
         self._sources, oversampling = _favouring_tails(sampler.source.points, count)
-        pick, noise = np.random.default_rng((*chain.seed, 0, 1)).random((2, count))
+        pick, noise = np.random.default_rng((*chain.options.seed, 0, 1)).random((2, count))
         self._members, self._cells = np.arange(count) % sampler.members, self._assign(pick)[0]
         self._groups = self._members * self._size + self._cells
 

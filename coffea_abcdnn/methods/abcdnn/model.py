@@ -32,7 +32,7 @@ from coffea_abcdnn.storage.files import Location
 
 __all__ = ["Model", "model_of"]
 
-_SCALE_EVENTS, _LEAST_SCALE_EVENTS = 100_000, 2000  # to normalise a cell's weights: over the ensemble, and a member
+_SCALE_EVENTS, _LEAST_SCALE_EVENTS = 40_000, 2000  # to normalise a cell's weights: over the ensemble, and a member
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ def _scales(chain: FlowChain, shares: Mapping[str, Floats], yields: Floats) -> F
     grid, ensemble, generator = chain.inputs.grid, chain.fits[-1].ensemble, np.random.default_rng(0)
     events = Events.of(chain.applied, chain.inputs.features, grid.fine)
     weight = weights(chain.applied) * chain.cell_factors[events.cells]
-    scales = np.zeros((len(ensemble.members), grid.fine.size))
+    scales, device = np.zeros((len(ensemble.members), grid.fine.size)), chain.options.local_device
     for cell in grid.fine.used if chain.corrects else np.flatnonzero(sum(shares.values())).tolist():
         rows = np.flatnonzero(events.cells == cell) if chain.corrects else np.arange(len(weight))
         rows = rows[: max(_LEAST_SCALE_EVENTS, _SCALE_EVENTS // len(scales))]
@@ -233,7 +233,7 @@ def _scales(chain: FlowChain, shares: Mapping[str, Floats], yields: Floats) -> F
         if total > 0:
             points = ensemble.preprocessor.forward(events.points[rows], generator.random(len(rows)))
             for member in range(len(scales)):
-                factors = ensemble.morph(member, points, events.cells[rows], np.full(len(rows), cell))[1]
+                factors = ensemble.morph(member, points, events.cells[rows], np.full(len(rows), cell), device=device)[1]
                 scales[member, cell] = yields[cell] / total / np.average(factors, weights=weight[rows])
     return scales
 

@@ -5,8 +5,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Floats
+from coffea_abcdnn.core.columns import Floats, effective_size, weights
 from coffea_abcdnn.core.prediction import Prediction, Response, Shape
+from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.fit import FitOptions
 from coffea_abcdnn.methods.abcd.classifier import CellClassifier
 from coffea_abcdnn.methods.abcd.correlation import with_correlation
@@ -40,7 +41,7 @@ class Predictor:
         simulated_yield: bool,
         rows: int,
     ) -> None:
-        """`simulated_yield` extrapolates the ratio to simulation, and the flows predict about `rows` events."""
+        """`simulated_yield` extrapolates the ratio to simulation, and the flows predict at least `rows` events."""
         self.inputs, self._source, self._options, self._perturbations = inputs, source, options, perturbations
         self._simulated_yield, self._rows = simulated_yield, rows
 
@@ -82,12 +83,13 @@ class Predictor:
     @cached_property
     def moved(self) -> Mapping[str, Shape]:
         """Each signal region's shape from the flows."""
-        return {name: self.sampler.shape(each, self._rows) for name, each in self.yields.items()}
+        return {name: self.sampler.shape(each, self.rows(name)) for name, each in self.yields.items()}
 
-    @cached_property
-    def weighted(self) -> Mapping[str, Shape]:
-        """Each signal region's shape from reweighted events."""
-        return {name: each.shape() for name, each in self.reweightings.items()}
+    def rows(self, region: str) -> int:
+        """How many rows a signal region's prediction needs, for their noise to be small against that of its data."""
+        weight = weights(self.inputs.data.events)
+        events = self.yields[region].total.value * effective_size(weight) / weight.sum()
+        return max(self._rows, int(constants.ROWS_FOR_EACH_EVENT * events))
 
     @property
     def overlap(self) -> float:
@@ -111,7 +113,8 @@ class Predictor:
             {**each, **{key: each[other].mirrored() for key, other in perturbations.mirrored.items() if each}}
             for each in (moved, weighted)
         )
-        shape = blended(self.moved[name] if share < 1 else None, self.weighted[name] if share else None, share)
+        reweighted = self.reweightings[name].shape(None if share == 1 else self.rows(name)) if share else None
+        shape = blended(self.moved[name] if share < 1 else None, reweighted, share)
         responses: Mapping[str, Response] = moved or weighted
         if moved and weighted:
             responses = {key: BlendedResponse(moved[key], weighted[key], share) for key in moved}

@@ -6,12 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
+from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, length, take, weights
 from coffea_abcdnn.core.covariance import eigen_variations, unseen_event_variances
 from coffea_abcdnn.core.nuisance import EXTRAPOLATION, STATISTICS, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.flow import constants
+from coffea_abcdnn.flow.density_ratio import kept_shares
+from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.reweighter import Reweighter, overlap
 from coffea_abcdnn.methods.abcd.classifier import CellClassifier
 from coffea_abcdnn.methods.abcd.controls import ControlValues
@@ -42,7 +44,7 @@ class ReweightedShape(Shape):
     extrapolation: ScaledArray
 
     def events(self) -> Columns:
-        """Each source event once."""
+        """No source event more than once."""
         return self.table
 
     def template(self, binning: Binning) -> Template:
@@ -119,13 +121,27 @@ class Reweighting:
         self._table = self._predicted(classifier.table, by_cell) | labels(classifier.table)
         self._set_sample(by_cell)
 
-    def shape(self) -> ReweightedShape:
-        """The region's events, with their statistical and extrapolation variations."""
+    def shape(self, rows: int | None) -> ReweightedShape:
+        """The region's events, with their statistical and extrapolation variations.
+
+        With `rows` None, every control event is there. Otherwise the fitted events are joined by at most so many
+        others, and those with a small weight are thinned, which keeps every mean.
+        """
+        table, carriers = self._with_unfitted(self._classifier.unfitted(rows)), self._rows
+        if rows is not None:
+            weight = weights(table)
+            chances = (abs(weight) * abs(weight).sum() / (constants.SMALL_WEIGHT * weight @ weight)).clip(max=1)
+            chances[: len(self._chances)] = np.maximum(chances[: len(self._chances)], self._chances)
+            # With the carriers' own random numbers, all of them are kept.
+            noise = np.r_[self._noise, self._generator.random(len(weight) - len(self._noise))]
+            kept = np.flatnonzero(noise < chances)
+            table = take(table, kept) | {WEIGHT: (weight[kept] / chances[kept]).astype(np.float32)}
+            carriers = np.searchsorted(kept, carriers)
         statistical, extrapolation = (
             ScaledArray.of(np.array([self._weight_changes(*change) for change in changes]))
             for changes in self._variations.values()
         )
-        return ReweightedShape(self._table, self._rows, statistical, extrapolation)
+        return ReweightedShape(table, carriers, statistical, extrapolation)
 
     def weights(self, *, varied: bool) -> RegionWeights:
         """The weights for a saved model. If `varied`, it gets the variations stat_0, ... and extrapolation_0, ..."""
@@ -175,14 +191,28 @@ class Reweighting:
         table = {name: source[name] for name in self._classifier.features} | self._controls(source, cells, noise)
         return table | {WEIGHT: parts.sum(axis=0).astype(np.float32)}
 
+    def _with_unfitted(self, others: Columns) -> Columns:
+        """The prediction from the fitted events and some `others`, which share their cells' weight with them."""
+        if not length(others):
+            return self._table
+        classifier, parts = self._classifier, [self._table]
+        for rows in (slice(start, start + _BATCH) for start in range(0, length(others), _BATCH)):
+            events = Events.of(own := take(others, rows), classifier.features, classifier.grid.fine)
+            by_cell = self.reweighter.weights(self.reweighter.ratio.basis(events.points), events.cells)
+            parts.append(self._predicted(own, by_cell * events.weights) | labels(own))
+        origins, table = np.r_[classifier.fit.events.cells, classifier.grid.fine.cells(others)], concatenate(parts)
+        shares = kept_shares(origins, np.arange(length(self._table)), classifier.grid.fine.size)
+        return table | {WEIGHT: (table[WEIGHT] * shares[origins]).astype(np.float32)}
+
     def _set_sample(self, by_cell: Floats) -> None:
         """Choose the rows that carry changes, favouring large weights and the tails, and prepare their derivatives."""
         fit, weight = self._classifier.fit, abs(weights(self._table))
         favour = weight * tail_favour(fit.events.points)
-        chances = (constants.RESPONSE_ROWS * favour / favour.sum()).clip(max=1)
-        self._rows = np.flatnonzero(self._generator.random(len(chances)) < chances)
-        self._functions = fit.functions[:, self._rows]
-        sample = by_cell[:, self._rows] / chances[self._rows]
+        self._chances = (constants.VARIED_WEIGHTS * favour / favour.sum()).clip(max=1)
+        self._noise = self._generator.random(len(favour))
+        self._rows = np.flatnonzero(self._noise < self._chances)
+        self._functions = fit.functions.take(self._rows, axis=1)
+        sample = by_cell[:, self._rows] / self._chances[self._rows]
         self._sample_weights = sample / sample.sum(axis=1, keepdims=True)
         self._sources = self.reweighter.sources(self._functions)
 

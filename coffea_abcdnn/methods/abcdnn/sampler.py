@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import torch
 
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, take
 from coffea_abcdnn.flow import constants
@@ -15,21 +16,24 @@ from coffea_abcdnn.methods.abcd.normalisation import Normalisation
 from coffea_abcdnn.methods.abcd.randomness import assign, drawn_cells, event_hashes, uniforms
 from coffea_abcdnn.methods.abcd.target import labels
 from coffea_abcdnn.methods.abcdnn.chain import FlowChain
-from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape, VariedEvents
+from coffea_abcdnn.methods.abcdnn.response import ScaledArray
+from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape, Images, VariedEvents
 
 __all__ = ["Flows", "Sampler"]
 
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples are evenly spread modulo 1, so the members send a row to different cells
 _PILOT_ROWS = 2000
+_FARTHEST = 6e4  # standard deviations that float16 can hold
 
 
 @dataclass(frozen=True)
 class Flows:
-    """One member of each ensemble of a chain, each with a change δβ of its coefficients."""
+    """One member of each ensemble of a chain, each with a change δβ of its coefficients, on some device."""
 
     ensembles: Sequence[FlowEnsemble]
     member: int
     changes: Sequence[Array | float]
+    device: torch.device
 
     def __call__(self, raw: Array, points: Array, noise: Floats, origins: Array, cells: Array) -> tuple[Floats, Floats]:
         """Send events from the cells `origins` to `cells`: the first flow moves them, and any other corrects them.
@@ -45,11 +49,11 @@ class Flows:
             Their images in the last flow's coordinates, and factors on their weights.
         """
         first, *others = self.ensembles
-        points, factors = first.morph(self.member, points, origins, cells, self.changes[0])
+        points, factors = first.morph(self.member, points, origins, cells, self.changes[0], self.device)
         for ensemble, change in zip(others, self.changes[1:], strict=True):
             moved = np.stack(first.preprocessor.inverse(points), axis=1) if first.moves else raw
             entering = ensemble.preprocessor.forward(moved, noise)
-            points, correction = ensemble.morph(self.member, entering, cells, cells, change)
+            points, correction = ensemble.morph(self.member, entering, cells, cells, change, self.device)
             factors = factors * correction
         return points, factors
 
@@ -70,9 +74,9 @@ class Sampler:
         self.source = Events.of(chain.source, chain.inputs.features, self._grid)
         self.controls = ControlValues(self._grid, chain.source)
         self.members, self.moves = len(self._ensembles[0].members), self._ensembles[0].moves
-        self._generator = np.random.default_rng((*chain.seed, 0, 0))
+        self._generator, self._device = np.random.default_rng((*chain.options.seed, 0, 0)), chain.options.local_device
         if chain.source_is_data:
-            hashes = event_hashes(chain.source, chain.inputs.features, self._grid, chain.seed)
+            hashes = event_hashes(chain.source, chain.inputs.features, self._grid, chain.options.seed)
             self._noise, self._pick = uniforms(hashes, 2)
         else:  # A shift changes the simulation's values, and not its rows.
             self._noise, self._pick = self._generator.random((2, len(self.source.cells)))
@@ -80,7 +84,7 @@ class Sampler:
 
     def flows(self, member: int) -> Flows:
         """One member as it was trained."""
-        return Flows(self._ensembles, member, [0.0] * len(self._ensembles))
+        return Flows(self._ensembles, member, [0.0] * len(self._ensembles), self._device)
 
     def morph(self, flows: Flows, rows: Array, cells: Array) -> tuple[Floats, Floats]:
         """The images of some source rows in `cells`, in the last flow's coordinates, and factors on their weights."""
@@ -118,14 +122,22 @@ class Sampler:
         """A variation for each row of `share_changes`, each on `length` of one member's nominal rows `sources`."""
         shares, each = normalisation.by_cell(self._grid.size), sources.shape[1]
         gain = self._gain(self._changed(kind, 0, 0, 1), sources[0, :_PILOT_ROWS], shares)
-        tables, starts = [], []
+        images, factors, starts = [], [], []
         for number, change in enumerate(share_changes):
             case, member = divmod(number, self.members)
             first, changed = case * length % (each - length + 1), normalisation.by_cell(self._grid.size, change)
             flows, rows = self._changed(kind, member, case, gain), sources[member, first : first + length]
-            tables.append(self._events(flows, rows, shares, shares + gain * changed))
+            points, _, weight = self._sent(flows, rows, shares, shares + gain * changed)
+            images.append(points.clip(-_FARTHEST, _FARTHEST).astype(np.float16))
+            factors.append(weight)
             starts.append(member * each + first)
-        return VariedEvents(concatenate(tables), np.array(starts), gain)
+        moved = (
+            Images(self.chain.inputs.features, np.concatenate(images), self._ensembles[-1].preprocessor)
+            if self.moves
+            else None
+        )
+        weights = {WEIGHT: ScaledArray.of(np.concatenate(factors)).values}
+        return VariedEvents(weights, np.array(starts), gain, moved)
 
     def _changed(self, kind: Literal["bootstrap", "prior"], member: int, case: int, gain: float) -> Flows:
         """A member with `gain` times one of its bootstrap replicas or prior draws."""
@@ -147,23 +159,27 @@ class Sampler:
     def _picks(self, member: int, rows: Array) -> Floats:
         return np.asarray((self._pick[rows] + member * _GOLDEN) % 1, np.float64)
 
-    def _events(self, flows: Flows, rows: Array, shares: Floats, wanted: Floats | None = None) -> Columns:
-        """A predicted event for each of the source's `rows`, at a total weight of 1.
+    def _events(self, flows: Flows, rows: Array, shares: Floats) -> Columns:
+        """A predicted event for each of the source's `rows`, at a total weight of 1."""
+        (points, cells, weight), features = self._sent(flows, rows, shares, shares), self.chain.inputs.features
+        table = take({name: self.chain.source[name] for name in self.chain.inputs.columns}, rows)
+        if self.moves:
+            table |= zip(features, self._ensembles[-1].preprocessor.inverse(points), strict=True)
+        table |= self.controls(table, cells, np.modf(self._picks(flows.member, rows) * 2**16)[0])
+        return {**table, WEIGHT: weight.astype(np.float32)}
 
-        Cells are drawn by `shares`, so that a variation matches the nominal row for row. They are weighted to `wanted`,
-        if that is given. A row that is not moved is sent to every cell, and takes the sum of its weights there.
+    def _sent(self, flows: Flows, rows: Array, shares: Floats, wanted: Floats) -> tuple[Floats, Array, Floats]:
+        """The image, the cell and the weight of each of the source's `rows`, at a total weight of 1.
+
+        Cells are drawn by `shares`, so that a variation matches the nominal row for row, and are weighted to `wanted`.
+        A row that is not moved is sent to every cell, and takes the sum of its weights there.
         """
-        pick, features = self._picks(flows.member, rows), self.chain.inputs.features
+        pick = self._picks(flows.member, rows)
         pairs, cells, _ = assign(shares, pick, constants.EVEN_CELL_SHARE, one_cell=self.moves)
         points, factors = self.morph(flows, rows[pairs], cells)
         weight = factors * self.source.weights[rows[pairs]]
         sums = np.bincount(cells, weight, len(shares))
-        weight *= np.divide(shares if wanted is None else wanted, sums, out=np.zeros(len(sums)), where=sums > 0)[cells]
-        if self.moves:
-            table = dict(zip(features, self._ensembles[-1].preprocessor.inverse(points), strict=True))
-        else:
-            table = {name: self.chain.source[name][rows] for name in features}
+        weight *= np.divide(wanted, sums, out=np.zeros(len(sums)), where=sums > 0)[cells]
+        if not self.moves:
             cells = drawn_cells(np.flatnonzero(shares), weight.reshape(-1, len(rows)), pick)
-        own = {name: self.chain.source[name][rows] for name in self._grid.edges}
-        table |= self.controls(own, cells, np.modf(pick * 2**16)[0])
-        return {**table, WEIGHT: (np.bincount(pairs, weight, len(rows)) / weight.sum()).astype(np.float32)}
+        return points, cells, np.bincount(pairs, weight, len(rows)) / weight.sum()

@@ -2,19 +2,41 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
-from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, take, weights
+from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, length, take, weights
 from coffea_abcdnn.core.covariance import eigen_variations, unseen_event_variances
 from coffea_abcdnn.core.nuisance import EXTRAPOLATION, Nuisance, Shift
 from coffea_abcdnn.core.prediction import Shape
 from coffea_abcdnn.core.template import Binning, Template
+from coffea_abcdnn.flow.preprocessor import Preprocessor
 
-__all__ = ["EnsembleShape", "VariedEvents"]
+__all__ = ["EnsembleShape", "Images", "VariedEvents"]
 
 _LEAST_VARIANCE = 0.1  # of the source's own, which is kept however much noise is subtracted
+
+
+@dataclass(frozen=True)
+class Images:
+    """Events in the flow's coordinates, where half precision blurs them by 0.001σ and cannot make them unphysical.
+
+    Attributes:
+        features: The names of the flow's features, in its order.
+        points: The float16 coordinates, as (events, features).
+        preprocessor: The map from those to the features.
+    """
+
+    features: tuple[str, ...]
+    points: Array
+    preprocessor: Preprocessor
+
+    @cached_property
+    def table(self) -> Columns:
+        """The features."""
+        return dict(zip(self.features, self.preprocessor.inverse(self.points), strict=True))
 
 
 @dataclass(frozen=True)
@@ -22,31 +44,40 @@ class VariedEvents:
     """Variations of the prediction, each a run of the nominal rows that was morphed again with changed parameters.
 
     Attributes:
-        events: The runs, equally long and one after another. The weights of each sum to 1.
+        events: The runs' weights on any scale, and any other columns that differ from the nominal rows'. The runs are
+            equally long, and follow one another.
         starts: Each run's first nominal row.
         gain: The change was multiplied by this, and its effect is divided by it: the effect grows faster than the
             noise of the events that cross bin edges.
+        images: The runs' features, if they moved and are not among `events`.
     """
 
     events: Columns
     starts: Array
     gain: float
+    images: Images | None = None
 
-    def shifts(self, binning: Binning, index: Array, weight: Floats) -> tuple[Floats, Floats]:
-        """Each variation's histogram less that of its nominal rows, whose bins are `index` and weights `weight`.
+    def shifts(self, binning: Binning, nominal: Columns, index: Array) -> tuple[Floats, Floats]:
+        """Each variation's histogram less that of its own rows of the `nominal` events, whose bins are `index`.
 
         Returns:
             The (variations, bins) shifts, and the part of their variance that is only the noise of crossing events.
         """
-        count = len(self.starts)
-        new_index, new = binning.index(self.events).reshape(count, -1), weights(self.events).reshape(count, -1)
+        count, changed = len(self.starts), self.events | (self.images.table if self.images else {})
+        rows = (self.starts[:, None] + np.arange(length(changed) // count)).ravel()
+        wanted = [binning.observable] if isinstance(binning.observable, str) else nominal
+        same = {name: nominal[name][rows] for name in wanted if name not in changed}
+        before, after = index[rows].reshape(count, -1), binning.index(same | changed).reshape(count, -1)
         shifts, noise = np.zeros((count, binning.size)), np.zeros(binning.size)
-        for number, start in enumerate(self.starts):
-            rows = slice(start, start + new.shape[1])
-            before, after, old = index[rows], new_index[number], weight[rows] / weight[rows].sum()
-            shifts[number] = np.bincount(after, new[number], binning.size) - np.bincount(before, old, binning.size)
-            crossed = np.flatnonzero(before != after)
-            noise += sum(np.bincount(bins[crossed], old[crossed] ** 2, binning.size) for bins in (before, after))
+        for number, run in enumerate(rows.reshape(count, -1)):
+            old, new = (
+                nominal[WEIGHT][run].astype(np.float64),
+                changed[WEIGHT].reshape(count, -1)[number].astype(np.float64),
+            )
+            old, new, ends = old / old.sum(), new / new.sum(), (before[number], after[number])
+            shifts[number] = np.bincount(ends[1], new, binning.size) - np.bincount(ends[0], old, binning.size)
+            crossed = np.flatnonzero(ends[0] != ends[1])
+            noise += sum(np.bincount(bins[crossed], old[crossed] ** 2, binning.size) for bins in ends)
         return shifts / self.gain, noise / count / self.gain**2
 
 
@@ -98,16 +129,16 @@ class EnsembleShape(Shape):
         by_source = sparse.csr_array((weight, (self.sources, index)), (self.sources.max() + 1, binning.size))
         own = np.bincount(by_source.indices, by_source.data**2, binning.size).astype(np.float64)
 
-        replicas, replica_noise = self.statistical.shifts(binning, index, weight)
+        replicas, replica_noise = self.statistical.shifts(binning, self.table, index)
         of_members, member_noise = self._member_covariance(index, weight, own)
-        draws, draw_noise = self.extrapolation.shifts(binning, index, weight)
+        draws, draw_noise = self.extrapolation.shifts(binning, self.table, index)
         modes, rest = eigen_variations(_covariance(draws))
         variances = (own + rest - replica_noise - member_noise - draw_noise).clip(min=_LEAST_VARIANCE * own)
         variances += self.unseen_events * unseen_event_variances(values, own)
 
         shapes = {EXTRAPOLATION.component(rank): mode for rank, mode in enumerate(modes)}
         for name, varied in self.retrained.items():
-            shapes[Nuisance.systematic(name)] = varied.shifts(binning, index, weight)[0].mean(axis=0)
+            shapes[Nuisance.systematic(name)] = varied.shifts(binning, self.table, index)[0].mean(axis=0)
         for name, (up, down) in self.shifted.items():
             shapes[Nuisance.systematic(name)] = (_unit_area(binning, up) - _unit_area(binning, down)) / 2
         if self.alternative is not None:
