@@ -23,8 +23,9 @@ from coffea_abcdnn.methods.abcd.stencil import Stencil
 
 __all__ = ["has_plain_formula", "with_correlation"]
 
-# Of the largest correlation that the features could carry, σ₁σ₂: what unseen variables are taken to add.
-_UNSEEN = 0.5
+# Of √(σ₁σ₂): what unseen variables are taken to add. Controls that both change the features share other causes too.
+_UNSEEN = 0.4
+_FAINT = 0.01  # below this σ₁σ₂ the root gives way to a line, or it would magnify the classifier's noise
 _LARGEST_SPREAD = 0.7  # of σ: beyond it the regions hardly overlap, and σ says nothing more
 _STEP = 0.01  # of a perturbation, for the derivative
 
@@ -39,7 +40,8 @@ def with_correlation(normalisation: Normalisation, classifier: CellClassifier, *
     """Allow for the gap g = ln(the formula at each x / the formula on the counts), as far as the regions overlap.
 
     `yield_extrapolation` grows by the distance g/2 to either answer. Where the formula is plain BC/A, it also grows by
-    σ₁σ₂/2, where σ is the spread of ln(B/A) or ln(C/A) over the events.
+    0.4 √(σ₁σ₂), where σ is the spread of ln(B/A) or ln(C/A) over the events. A `resolved` yield stays as it is:
+    its counts have shown the correlation.
 
     Args:
         normalisation: One signal region's yield from the counts.
@@ -49,6 +51,8 @@ def with_correlation(normalisation: Normalisation, classifier: CellClassifier, *
     Returns:
         The yield, with its uncertainty and its responses.
     """
+    if normalisation.resolved:
+        return normalisation
     grid, total = classifier.grid, normalisation.total
     shares = np.bincount(grid.parents[normalisation.cells], normalisation.shares)
     shift, error, slopes = 0.0, 0.0, dict.fromkeys(normalisation.responses, 0.0)
@@ -57,7 +61,8 @@ def with_correlation(normalisation: Normalisation, classifier: CellClassifier, *
         if len(stencil.axes) == 1:
             continue
         formula = _PointwiseFormula(classifier, stencil.powers(grid.centres))
-        gap, unseen = formula.overlap * formula.gap, _UNSEEN * formula.spread_product() if stencil.is_plain else 0
+        gap, spreads = formula.overlap * formula.gap, formula.spread_product() if stencil.is_plain else 0
+        unseen = _UNSEEN * spreads / np.sqrt(spreads + _FAINT)
         error += shares[cell] * np.hypot(gap if stencil.is_plain and not moves else gap / 2, unseen)
         if stencil.is_plain and moves:
             shift += shares[cell] * gap / 2

@@ -57,7 +57,7 @@ def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Bin
     grid = RefinedGrid.choose(regions, target.events)
     yields = normalise(target, grid, refined=False, perturbations=samples.perturbations)
     features = [name for name in binnings if name not in regions.edges]
-    if features and has_plain_formula(grid):
+    if features and has_plain_formula(grid) and not all(each.resolved for each in yields.values()):
         classifier = CellClassifier(target.events, features, grid, seed=[0])
         yields = {name: with_correlation(each, classifier, moves=False) for name, each in yields.items()}
     added = _added(samples, grid, columns)

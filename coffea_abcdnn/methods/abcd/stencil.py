@@ -12,6 +12,7 @@ from coffea_abcdnn.core.columns import Floats
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.methods.abcd.formula import exponents
+from coffea_abcdnn.methods.abcd.scales import most_even
 
 __all__ = ["ClosureLayout", "Stencil", "check_layout", "held_out"]
 
@@ -93,7 +94,8 @@ class Stencil:
 
     def _gap(self, regions: Regions) -> tuple[bool, float]:
         """Whether the known bins lie on one side only, and the length that they leave unknown."""
-        (*known, own), edges = self.bins[self.axes[0]], [*list(regions.edges.values())[self.axes[0]], math.inf]
+        (*known, own), given = self.bins[self.axes[0]], list(regions.edges.values())[self.axes[0]]
+        edges = most_even(given[1:])([*given, math.inf])
         first = max((index + 1 for index in known if index < own), default=own)
         last = min((index for index in known if index > own), default=own + 1)
         return not min(known) < own < max(known), edges[last] - edges[first]
@@ -109,8 +111,7 @@ def _choices(regions: Regions, at: tuple[int, ...], near: dict[int, list[int]]) 
     """The sets of other bins that a stencil over these controls may use."""
     if len(near) == 1:
         [(axis, bins)] = near.items()
-        edges = [*list(regions.edges.values())[axis], math.inf]
-        closed = [index for index in bins if math.isfinite(edges[index + 1] - edges[index])]
+        closed = [index for index in bins if index < regions.shape[axis] - 1]  # The first starts at its first event.
         if len(closed) >= 2:
             yield {axis: tuple(closed if min(closed) < at[axis] < max(closed) else closed[:3])}
         return

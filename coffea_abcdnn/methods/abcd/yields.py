@@ -78,7 +78,7 @@ class Extrapolation:
     def _along_one_control(self, counts: Floats, *, lower: bool) -> Floats:
         """From the nearest fine bins: a cubic across a window, and a parabola beyond the last bin."""
         [axis], fine = self.stencil.axes, self.grid.fine
-        edges, positions = [*list(fine.edges.values())[axis], np.inf], self.grid.positions[axis]
+        edges, positions = self.grid.bounds[axis], self.grid.positions[axis]
         usable = np.flatnonzero(np.isin(self.grid.bins[axis], self.stencil.bins[axis][:-1]))
         own = np.flatnonzero(self.grid.bins[axis] == self.stencil.bins[axis][-1])[0]
         below, above = usable[usable < own], usable[usable > own]
