@@ -252,3 +252,18 @@ def test_what_the_method_s_own_uncertainty_covers_is_not_counted_again(violated)
     template = widened(prediction, held).template(Binning("x", np.linspace(18, 22, 9)))
     assert validate(held, ["x"]).passed
     assert (set(template.shapes), set(rates_of(template))) == (set(), {"yield_stat"})
+
+
+def test_a_step_in_the_fit_s_bins_is_found_at_its_edge_and_noise_seldom_is():
+    rng, binning = np.random.default_rng(21), Binning("x", np.linspace(-2, 2, 17))
+    tails = np.triu(np.ones((16, 16)))[1:]
+
+    def largest(factor):
+        observed = draw(rng, 8000)
+        observed = scaled(observed, np.where(observed["x"] > 1, factor, 1))
+        return HeldOut(Closure("v", counted(draw(rng, 8000)), observed)).compare(binning).largest_pull(tails)
+
+    edge, p_value = largest(1.4)
+    assert binning.edges[1 + edge] == 1
+    assert p_value < 1e-6
+    assert 0.03 < np.mean([largest(1)[1] < 0.1 for _ in range(300)]) < 0.12

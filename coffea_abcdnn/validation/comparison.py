@@ -1,5 +1,6 @@
 """A held-out region's data against its prediction."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -48,6 +49,22 @@ class Comparison:
             return Significance()
         waves, power = self._waves()
         return self._noise().test(waves * np.sqrt(power)[:, None] if modes is None else modes * np.sqrt(self.pooled))
+
+    def largest_pull(self, sums: Floats) -> tuple[int, float]:
+        """Find the most significant of several (sums, bins) `sums` of the residual, each similar to the one before.
+
+        Returns:
+            Its row, and the chance that any has so large a pull u. With ρ the correlation of two neighbours, that is
+            at most P(|z| > u) + exp(−u² / 2) Σ arccos(ρ) / π (Hunter's bound).
+        """
+        noise = self._noise()
+        centred = sums - (sums @ self.pooled / self.pooled.sum())[:, None]  # Whitening loses the total's direction.
+        modes = centred @ np.linalg.pinv(noise.whiten, 1e-10)
+        covariance = modes @ (noise.known + noise.estimated) @ modes.T
+        errors = np.sqrt(np.diag(covariance))
+        pulls, neighbours = abs(modes @ noise.residual) / errors, np.diag(covariance, 1) / (errors[1:] * errors[:-1])
+        crossings = math.exp(-(pulls.max() ** 2) / 2) * np.arccos(neighbours.clip(-1, 1)).sum() / math.pi
+        return int(pulls.argmax()), min(math.erfc(pulls.max() / math.sqrt(2)) + float(crossings), 1.0)
 
     def information(self, shifts: Floats) -> tuple[Floats, Floats]:
         """M N⁻¹ Mᵀ and M N⁻¹ r, for (shifts, bins) `shifts` M of the prediction and the residual r of covariance N."""

@@ -111,7 +111,7 @@ def validate(
 
 
 def _binned_checks(held: HeldOut, binning: Binning) -> Iterator[Check]:
-    """χ² over a fit's own bins, and the squared pulls of the events above each of their edges.
+    """χ² over a fit's own bins, and the largest pull of the events above any of their edges.
 
     Quantile bins would miss a fault in one bin, or in the few events at a high score.
     """
@@ -121,10 +121,8 @@ def _binned_checks(held: HeldOut, binning: Binning) -> Iterator[Check]:
         size = math.sqrt(np.sum(comparison.residual**2 / pooled) / pooled.sum())
         yield Check(region, "bins", names, size, comparison.test(np.diag(pooled**-0.5)).p_value)
         tails = np.triu(np.ones((len(pooled),) * 2))[1:]
-        modes = tails / np.sqrt(tails @ pooled * (1 - tails @ pooled / pooled.sum()))[:, None]
-        worst = tails[np.abs(modes @ comparison.residual).argmax()]
-        size = float(worst @ comparison.residual / (worst @ pooled))
-        yield Check(region, "tail", names, size, comparison.test(modes).p_value)
+        worst, p_value = comparison.largest_pull(tails)
+        yield Check(region, "tail", names, float(tails[worst] @ comparison.residual / (tails[worst] @ pooled)), p_value)
 
 
 def _checks(held: HeldOut, features: Sequence[str], derived: Mapping[str, Observable]) -> Iterator[Check]:
