@@ -2,7 +2,8 @@
 
     python benchmarks/mixing.py [bias speed sizes replicas]
 
-Times are CPU seconds on one thread, the best of three, after compilation. `speed` needs pykdtree.
+It uses the full four-b samples where they are at hand, and otherwise their slices. Times are CPU seconds on one thread,
+the best of three, after compilation. `speed` compares with pykdtree too, if that is installed.
 """
 
 import os
@@ -13,17 +14,19 @@ import itertools
 import sys
 import time
 import tracemalloc
+from importlib.util import find_spec
 
 import awkward as ak
+import mixing_scorer as scorer
 import numpy as np
-import uproot
-from cases import SHARED
 from scipy.spatial import cKDTree
 
 from coffea_abcdnn import Binning, Hemispheres, estimate_mixing
 from coffea_abcdnn.hemispheres.tree import Tree
 
-sys.path.append(str(SHARED / "closure"))
+PEAK = {"m1": (95, 145), "m2": (85, 135)}
+UNPAIRED = scorer.SHAPES
+PAIRED = ("m1", "m2", *UNPAIRED)
 MATCHINGS = {
     "published": ({"matching": "published"}, {}),
     "momentum (default)": ({}, {}),
@@ -41,7 +44,7 @@ def best_time(function, repeats=3):
 
 
 def other_observables(jets):
-    """Of the four most b-like jets. The scorer uses none, and none depends on how the jets are paired."""
+    """Of the four most b-like jets. None of them is in `PAIRED`, or depends on how the jets are paired."""
     best = jets[ak.argsort(jets.btagDeepFlavB, ascending=False)][:, :4]
     pt, eta, phi = (ak.to_numpy(best[name]).astype(float) for name in ("pt", "eta", "phi"))
     i, j = np.array(list(itertools.combinations(range(4), 2))).T
@@ -64,41 +67,37 @@ def other_observables(jets):
 
 
 def bias():
-    import fourb
-    import score
+    """The survival is of a signal that adds 5% to the four-tag events."""
 
-    def error(observables, events, jets, weight):
-        """The scorer's shape error, over the observables one at a time."""
-        guess, truth = observables(events.Jet), observables(jets)
-        tables = [({k: guess[k], "weight": np.asarray(events.weight)}, {k: truth[k], "weight": weight}) for k in truth]
-        return np.sqrt(np.mean([score.squared_errors(*pair).popitem()[1] for pair in tables]))
+    def error(observables, events, jets, weight=1.0, names=None, ratios=False):
+        guess = observables(events.Jet) | {"weight": np.asarray(events.weight)}
+        truth = observables(jets)
+        names = names or list(truth)
+        return scorer.shape_error(guess, truth | {"weight": np.ones(len(jets)) * weight}, names, ratios=ratios)
 
-    four, three = fourb.read("qcd_4tag"), fourb.read("qcd_3tag")
-    both = ak.concatenate([four, fourb.read("hh_4tag")[: fourb.INJECTED]])
-    truth = fourb.observables(four)
-    excess = fourb.in_window(fourb.observables(both)) - fourb.in_window(truth)
-    public = uproot.open(SHARED / "data/public/bbbb.root")["Tree"].arrays()
-    pt, eta, weight = public.jetPt, public.jetEta, np.asarray(public.weight, float)
-    mass = np.sqrt(np.maximum(public.jetEnergy**2 - (pt * np.cosh(eta)) ** 2, 0))
-    bbbb = ak.zip({"pt": pt, "eta": eta, "phi": public.jetPhi, "mass": mass, "btagDeepFlavB": ak.ones_like(pt)})
+    def in_peak(jets):
+        return scorer.inside(scorer.columns(jets), PEAK).mean()
 
-    def unpaired(jets):
-        """bbbb.root was selected on its pairs' masses, which mixed events need not pass."""
-        return {name: values for name, values in fourb.observables(jets).items() if name not in ("m1", "m2")}
-
-    print("| matching | sample | scorer's bias | survival | 11 other observables |\n" + "|---" * 5 + "|")
+    four, three, public = scorer.read("qcd_4tag"), scorer.read("qcd_3tag"), scorer.madgraph_jets()
+    both = ak.concatenate([four, scorer.read("hh_4tag")[: len(four) // 20]])
+    excess = in_peak(both) - in_peak(four)
+    print("| matching | sample | six observables | survival | eleven others |\n" + "|---" * 5 + "|")
     for name, (split, options) in MATCHINGS.items():
-        libraries = [Hemispheres.from_jets(jets, jets.btagDeepFlavB > 0.7, **split) for jets in (four, both)]
-        rank = ak.argsort(ak.argsort(three.btagDeepFlavB, ascending=False))
-        for label, recipients in (("4-tag", None), ("3-tag", Hemispheres.from_jets(three, rank < 4, **split))):
+        libraries = [Hemispheres.from_jets(jets, scorer.four_tags(jets), **split) for jets in (four, both)]
+        others = Hemispheres.from_jets(three, scorer.four_tags(three), **split)
+        for label, recipients in (("4-tag", None), ("3-tag", others)):
             clean, injected = ((recipients or each).mix(library=each, **options) for each in libraries)
-            table = fourb.observables(clean.Jet)
-            survival = (fourb.in_window(fourb.observables(injected.Jet)) - fourb.in_window(table)) / excess
-            others = error(other_observables, clean, four, np.ones(len(four)))
-            print(f"| {name} | {label} | {score.shape_error(table, truth):.2%} | {survival:.0%} | {others:.2%} |")
-        events = Hemispheres.from_jets(bbbb, pt > 0, weight=weight, **split).mix(**options)
-        errors = [error(observables, events, bbbb, weight) for observables in (unpaired, other_observables)]
-        print(f"| {name} | bbbb.root | {errors[0]:.2%} (m4, pt1, pt4, pt4j) | | {errors[1]:.2%} |", flush=True)
+            survival = (in_peak(injected.Jet) - in_peak(clean.Jet)) / excess
+            errors = (
+                error(scorer.columns, clean, four, names=PAIRED, ratios=True),
+                error(other_observables, clean, four),
+            )
+            print(f"| {name} | {label} | {errors[0]:.2%} | {survival:.0%} | {errors[1]:.2%} |", flush=True)
+        if public:  # It was selected on its pairs' masses, which mixed events need not pass.
+            jets, weight = public
+            events = Hemispheres.from_jets(jets, jets.pt > 0, weight=weight, **split).mix(**options)
+            errors = error(scorer.columns, events, *public, UNPAIRED), error(other_observables, events, *public)
+            print(f"| {name} | MadGraph | {errors[0]:.2%} (without m1 and m2) | | {errors[1]:.2%} |", flush=True)
 
 
 def scaled_points(hemispheres):
@@ -122,10 +121,12 @@ def own_search(points):
 
 
 def speed():
-    import fourb
-    from pykdtree.kdtree import KDTree
+    trees = [cKDTree]
+    if find_spec("pykdtree"):
+        from pykdtree.kdtree import KDTree
 
-    jets = fourb.read("qcd_4tag")
+        trees.append(KDTree)
+    jets = scorer.read("qcd_4tag")
     tagged = jets.btagDeepFlavB > 0.7
     print("| matching | split, match, assemble | cKDTree's queries | ratio | search: own | cKDTree | pykdtree |")
     print("|---" * 7 + "|")
@@ -133,7 +134,7 @@ def speed():
         hemispheres = Hemispheres.from_jets(jets, tagged, matching=name)
         whole = best_time(lambda name=name: Hemispheres.from_jets(jets, tagged, matching=name).mix(), 4)
         baseline, groups = search_time(hemispheres), scaled_points(hemispheres)
-        searches = [own_search, *(lambda p, make=make: make(p).query(p, k=11) for make in (cKDTree, KDTree))]
+        searches = [own_search, *(lambda p, make=make: make(p).query(p, k=11) for make in trees)]
         built = " | ".join(f"{best_time(lambda s=s, g=groups: list(map(s, g))):.3f} s" for s in searches)
         print(f"| {name} | {whole:.3f} s | {baseline:.3f} s | {whole / baseline:.2f} | {built} |", flush=True)
 
@@ -157,9 +158,7 @@ def sizes():
 
 def replicas():
     """The observable is the leading jet's pt, which stands in for a classifier and costs next to nothing."""
-    import fourb
-
-    jets = fourb.read("qcd_4tag")
+    jets = scorer.read("qcd_4tag")
     tagged = jets.btagDeepFlavB > 0.7
     binnings = {"pt1": Binning("pt1", np.linspace(30, 430, 81))}
 
@@ -180,5 +179,6 @@ def replicas():
 
 
 if __name__ == "__main__":
+    print(f"On {scorer.SAMPLES}.")
     for part in sys.argv[1:] or ("bias", "speed", "sizes", "replicas"):
         {"bias": bias, "speed": speed, "sizes": sizes, "replicas": replicas}[part]()

@@ -2,9 +2,9 @@
 
     python benchmarks/mixing_scale.py [--events 5000000] [--replicas 5] [--runs 2x1 2x0.1 1x1]
 
-The events are smeared copies of qcd_4tag, analysed as in configs/hh4b.yaml. A run is WORKERSxSHARE of the events.
-The table gives wall seconds and, in brackets, the CPU seconds of the busiest worker. This process is the
-client, so its memory is the peak over the runs so far.
+The events are smeared copies of qcd_4tag, or else of its slice, analysed as in configs/hh4b.yaml. A run is
+WORKERSxSHARE of the events. The table gives wall seconds and, in brackets, the CPU seconds of the busiest worker.
+This process is the client, so its memory is the peak over the runs so far.
 """
 
 import argparse
@@ -20,18 +20,19 @@ import awkward as ak
 import numpy as np
 import uproot
 import yaml
-from cases import ROOT, SHARED
+from cases import DATA, ROOT
 from facility import facility
 
 from coffea_abcdnn import run, storage
 
-SAMPLES = SHARED / "data" / "fourb"
+SAMPLES = DATA / "fourb"
 PER_FILE = 100_000
 STEPS = ("extract", "train", "mix", "inject", "replicas", "report")
 
 
 def write_copies(folder, files):
     source = uproot.open(SAMPLES / "qcd_4tag.root")["Events"].arrays(filter_name="Jet_*", entry_stop=PER_FILE)
+    source = source[np.arange(PER_FILE) % len(source)]
     jets = {name.removeprefix("Jet_"): ak.to_numpy(ak.flatten(source[name])) for name in source.fields}
     for number in range(files):
         noise = np.random.default_rng(number).standard_normal((3, len(jets["pt"])), np.float32)

@@ -336,3 +336,12 @@ def test_a_window_holds_both_its_ends_and_takes_texts():
         assert take(table, Windows.of(window).index(table) == 0)["x"] == pytest.approx(inside)
     with pytest.raises(InputError, match="means one thing for a count"):
         Windows.of({"n": "> 3"})
+
+
+def test_an_eighth_of_a_library_with_an_eighth_of_the_ranks_reaches_as_far():
+    whole, near = toy.sample(jets(31, 16_000)), Neighbourhood(64, 4, published=False)
+    distances = [
+        np.mean(Scheme(Sharded.of(events), Sharded.of(events), ranks).mix(events).events.distance)
+        for events, ranks in ((whole, near), (whole.take(np.arange(2000)), near.thinned(8)))
+    ]
+    assert distances[1] == pytest.approx(distances[0], rel=0.05)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import WEIGHT, Floats
+from coffea_abcdnn.core.columns import WEIGHT, Floats, scramble
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.hemispheres import Hemispheres, Library, hashing
 from coffea_abcdnn.hemispheres.mixer import Mixed, Mixer
@@ -27,6 +27,7 @@ _K = 10
 _POOL = np.array([pair for pair in itertools.product(range(1, _K + 1), repeat=2) if pair not in SETS["training"]])
 _SCAN = sorted({*itertools.chain(*SETS.values()), *((2**power, 2**power) for power in range(4, 8))}, key=sum)
 _SCAN_EVENTS = 50_000
+_PARTS, _LEAST_PART = 8, 5000
 _QUANTILES = (0.15866, 0.5, 0.84134)
 _RESAMPLES = 200
 _LEAST = 20  # events in the two histograms of a bin, for its χ² to count
@@ -65,17 +66,26 @@ class Replicas:
         if number < 0:
             return self._scan()
         drawn: list[Sums] = []
-        remixed, near = [], self.neighbourhood
+        remixed, near = list[Sums](), self.neighbourhood
         near = replace(near, span=max(round(near.span * self.share), Neighbourhood().span))
         with self._replica(number, drawn) as replica:
-            library = replica.library
+            # The search is most of the time. Parts that are mixed apart need fewer ranks to reach as far.
+            apart = replica.small and near.span >= _PARTS * near.least and len(replica) >= _PARTS * _LEAST_PART
             for batch in replica.batches():
                 events = batch.load()
-                # One mix of each event estimates the same mean as all, at a fraction of the cost.
-                rows, mixer = np.arange(len(events)), self._mixer(events, library, near.farthest)
-                pairs = near.pairs(events, mixer)[rows, events.keys.owners[:, 1] % near.mixes]
-                remixed.append(self._sums(mixer.mix(rows, pairs)))
+                if apart:
+                    lots = scramble(events.keys.hashes) % np.uint64(_PARTS)
+                    parts = (events.take(np.flatnonzero(lots == lot)) for lot in range(_PARTS))
+                    mixes = [self._remix(part, part.library, near.thinned(_PARTS)) for part in parts]
+                else:
+                    mixes = [self._remix(events, replica.library, near)]
+                remixed += map(self._sums, mixes)
         return _added(drawn), _added(remixed)
+
+    def _remix(self, events: Hemispheres, library: Library, near: Neighbourhood) -> Mixed:
+        """One mix of each event estimates the same mean as all, at a fraction of the cost."""
+        rows, mixer = np.arange(len(events)), self._mixer(events, library, near.farthest)
+        return mixer.mix(rows, near.pairs(events, mixer)[rows, events.keys.owners[:, 1] % near.mixes])
 
     def _sums(self, made: Mixed) -> Sums:
         table = self.analysis.observe(made.events, made.tagged if self.weights.inputs.names else None)[1]

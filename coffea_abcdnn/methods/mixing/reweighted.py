@@ -17,7 +17,7 @@ from coffea_abcdnn.methods.mixing.shape import MixedShape
 
 __all__ = ["MixingResponse", "ReweightedShape", "Sensitivity", "yield_directions"]
 
-_ROWS = 60_000  # enough for a bin's mean of φ
+_ROWS = (25_000, 60_000)  # enough for a bin's mean of φ in a closure test, and in a fit
 
 
 @dataclass(frozen=True)
@@ -25,33 +25,34 @@ class Sensitivity:
     """How any histogram of one region changes with the weights' coefficients θ.
 
     Args:
-        table: A random share of the region's events, whose weights sum to 1.
-        scores: Their normal scores.
+        table: The region's events.
+        scores: The normal scores of its `rows`.
         centre: As `Reweighting.centre`.
+        rows: The positions of a random share of the events, or None for all.
     """
 
     table: Columns
     scores: Array
     centre: Floats
+    rows: Array | None = None
 
     @classmethod
-    def of(cls, shape: MixedShape, weights: Reweighting) -> "Sensitivity":
-        """For a `shape` that has these `weights` already, and still its working columns."""
-        rows = np.sort(np.random.default_rng(0).permutation(len(shape.slots))[:_ROWS])
-        table = take(shape.table, rows)
-        scores = weights.inputs(table).scores.astype(np.float16)
-        kept = {name: each for name, each in public(table).items() if not name.endswith(IDENTITY)}
-        return cls(scaled(kept, 1 / table[WEIGHT].sum()), scores, weights.centre)
+    def of(cls, shape: MixedShape, weights: Reweighting, *, for_fit: bool = True) -> "Sensitivity":
+        """For a `shape` that has these `weights` already, and still its working columns. The two share their arrays."""
+        rows = np.sort(np.random.default_rng(0).permutation(len(shape.slots))[: _ROWS[for_fit]]).astype(np.uint32)
+        scores = weights.inputs(take(shape.table, rows)).scores.astype(np.float16)
+        kept = {name: each for name, each in public(shape.table).items() if not name.endswith(IDENTITY)}
+        return cls(kept, scores, weights.centre, rows)
 
     @cached_property
     def total_slopes(self) -> Floats:
         """∂ ln(yield) / ∂θ."""
-        return self._slopes(np.arange(length(self.table)))
+        return self._slopes(np.arange(length(self._sample)))
 
     def slopes(self, binning: Binning) -> Floats:
         """∂(bin) / ∂θ = Σ w (φ − centre) as a share of the yield, as (bins, terms). The first term is the contents."""
         if not self._latest or self._latest[0][0] is not binning:  # A search asks for many responses in a row.
-            index = binning.index(self.table)
+            index = binning.index(self._sample)
             groups = np.split(np.argsort(index, kind="stable"), np.cumsum(np.bincount(index, None, binning.size))[:-1])
             self._latest[:] = [(binning, np.stack([self._slopes(rows) for rows in groups]))]
         return self._latest[0][1]
@@ -60,8 +61,13 @@ class Sensitivity:
     def _latest(self) -> list[tuple[Binning, Floats]]:
         return []
 
+    @cached_property
+    def _sample(self) -> Columns:
+        table = self.table if self.rows is None else take(self.table, self.rows)
+        return scaled(table, 1 / table[WEIGHT].sum())
+
     def _slopes(self, rows: Array) -> Floats:
-        sums = moments(self.scores[:, rows], self.table[WEIGHT][rows])
+        sums = moments(self.scores[:, rows], self._sample[WEIGHT][rows])
         return np.asarray(sums - sums[0] * self.centre, np.float64)
 
 
@@ -73,7 +79,7 @@ class ReweightedShape(Shape):
         mixed: The weighted events.
         sensitivity: Their derivatives.
         directions: By nuisance parameter, the change of θ at +1σ. These are the ones that change a yield.
-        covariance: The rest of θ's covariance.
+        covariance: The rest of θ's covariance, if any.
         bias_binning: The bins in which pseudo-data were compared with their prediction, if they were.
         bias: By nuisance parameter, the relative change of each of those bins at +1σ.
         absorbed: For the sidebands themselves, θ's covariance: so much of their noise is taken up by the weights.
@@ -82,7 +88,7 @@ class ReweightedShape(Shape):
     mixed: MixedShape
     sensitivity: Sensitivity
     directions: Mapping[Nuisance, Floats]
-    covariance: Floats
+    covariance: Floats | None
     bias_binning: Binning | None = None
     bias: Mapping[Nuisance, Floats] = field(default_factory=dict)
     absorbed: Floats | None = None
@@ -102,7 +108,7 @@ class ReweightedShape(Shape):
             }
         shapes = {key: Shift.symmetric(each - values * each.sum() / values.sum()) for key, each in changes.items()}
         assert template.stat_covariance is not None
-        spread = at_fixed_total(slopes @ self.covariance @ slopes.T, values)
+        spread = 0.0 if self.covariance is None else at_fixed_total(slopes @ self.covariance @ slopes.T, values)
         return replace(
             template, shapes={**template.shapes, **shapes}, stat_covariance=template.stat_covariance + spread
         )

@@ -19,6 +19,7 @@ from scipy.special import ndtri
 from coffea_abcdnn.core.binning import thinned
 from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, length, scaled, weighted_quantiles
 from coffea_abcdnn.core.errors import InputError
+from coffea_abcdnn.hemispheres.compiled import compiled
 from coffea_abcdnn.hemispheres.kinematics import KINEMATICS
 from coffea_abcdnn.methods.mixing.analysis import JETS
 
@@ -97,7 +98,7 @@ class Scored:
     def terms(self) -> Array:
         """φ, as (terms, events). The first term is 1."""
         first, second = np.triu_indices(len(self.scores))
-        return np.concatenate([self.scores[first] * self.scores[second], *_bends(self.scores)])
+        return np.concatenate([self.scores[first] * self.scores[second], _bends(self.scores)])
 
     def exponent(self, coefficients: Floats) -> Floats:
         """θ·φ for each event. Its products are the quadratic form zᵀΘz."""
@@ -106,7 +107,7 @@ class Scored:
         exponent = np.empty(len(self.weight))
         for rows in _blocks(len(exponent)):
             block = self.scores[:, rows]
-            exponent[rows] = np.einsum("ij,ij->j", form @ block, block) + slopes @ np.concatenate(_bends(block))
+            exponent[rows] = np.einsum("ij,ij->j", form @ block, block) + slopes @ _bends(block)
         return exponent
 
 
@@ -116,12 +117,25 @@ def moments(scores: Array, weight: Floats) -> Floats:
     for rows in _blocks(len(weight)):
         block, own = scores[:, rows].astype(np.float32, copy=False), weight[rows].astype(np.float32)
         products += (block * own) @ block.T
-        bends += np.concatenate(_bends(block)) @ own
+        bends += _bends(block) @ own
     return np.concatenate([products[np.triu_indices(len(products))], bends])
 
 
-def _bends(scores: Array) -> list[Array]:
-    return [np.maximum(sign * scores[1:] - np.float32(start), 0) for start in _BENDS for sign in (1, -1)]
+def _bends(scores: Array) -> Array:
+    """max(±z − a, 0), as (terms, events)."""
+    bends = np.empty((len(_BENDS), 2, len(scores) - 1, scores.shape[1]), np.float32)
+    _bend(bends, np.ascontiguousarray(scores[1:]), np.array(_BENDS, np.float32))
+    return bends.reshape(2 * len(_BENDS) * (len(scores) - 1), scores.shape[1])
+
+
+@compiled
+def _bend(bends: Array, scores: Array, starts: Array) -> None:
+    zero = np.float32(0)
+    for at, start in enumerate(starts):
+        for row in range(len(scores)):
+            for event in range(scores.shape[1]):
+                bends[at, 0, row, event] = max(scores[row, event] - start, zero)
+                bends[at, 1, row, event] = max(-scores[row, event] - start, zero)
 
 
 def _blocks(size: int) -> list[slice]:

@@ -29,14 +29,18 @@ class Neighbourhood:
     """The neighbours that a recipient is mixed with.
 
     Args:
-        span: The number of ranks that are used, from `FIRST_RANK` on.
+        span: The number of ranks that are used, from the `first` on.
         mixes: The number of mixed events for each recipient.
         published: Whether every recipient takes the pairs of the application set.
+        first: The lowest rank.
+        least: The number of ranks that are used however sparse the events are.
     """
 
     span: int = 8
     mixes: int = 4
     published: bool = True
+    first: int = FIRST_RANK
+    least: int = _SPANS[0]
 
     @classmethod
     def wide(cls, recipients: int, library: int, farthest: int | None = None) -> "Neighbourhood":
@@ -56,14 +60,19 @@ class Neighbourhood:
     @property
     def farthest(self) -> int:
         """The highest rank."""
-        return FIRST_RANK + self.span - 1
+        return self.first + self.span - 1
+
+    def thinned(self, factor: int) -> "Neighbourhood":
+        """The neighbours that are about as far away in a library with `factor` times fewer events."""
+        span, first, least = (max(round(each / factor), 1) for each in (self.span, self.first, self.least))
+        return replace(self, span=span, first=first, least=least)
 
     def spans(self, mixer: Mixer) -> Array:
         """The number of ranks that each hemisphere of a `mixer` uses.
 
         It is less where events are sparse: far neighbours would mostly lie on the inner side, and thin the tails.
         """
-        return np.asarray((mixer.within(_REACH) - FIRST_RANK + 1).clip(min(_SPANS[0], self.span), self.span))
+        return np.asarray((mixer.within(_REACH) - self.first + 1).clip(min(self.least, self.span), self.span))
 
     def pairs(self, events: Hemispheres, mixer: Mixer) -> Array:
         """The ranks (k1, k2) for the `events` of a `mixer`, as (events, mixes, 2).
@@ -75,7 +84,7 @@ class Neighbourhood:
         hashes = scramble(events.keys.owners[:, 0].astype(np.uint64))
         starts = np.stack([hashes >> np.uint64(40), hashes & np.uint64(0xFFFFFF)], axis=1) / 2**24
         places = (starts[:, None] + np.arange(self.mixes)[:, None] * [1, 3] / self.mixes) % 1
-        return np.asarray(FIRST_RANK + (places * self.spans(mixer).reshape(-1, 1, 2)).astype(np.int64))
+        return np.asarray(self.first + (places * self.spans(mixer).reshape(-1, 1, 2)).astype(np.int64))
 
 
 @dataclass(frozen=True)

@@ -144,11 +144,13 @@ class SidebandFit:
 
     def sideband_closure(self, label: str) -> Closure:
         """All of the sidebands. They set the normalisation, so only shapes are tested."""
-        shape, control = self.held_out, self.application.control
-        covariance, sensitivity = self.weights.covariance, Sensitivity.of(shape, self.weights)
-        mixed = replace(shape, table=public(shape.table))
-        fitted = ReweightedShape(mixed, sensitivity, {}, np.zeros_like(covariance), absorbed=covariance)
-        return Closure(label, Prediction(Yield(float(control[WEIGHT].sum())), fitted), _anonymous(control))
+        shape, control = _compact(self.held_out), self.application.control
+        sensitivity, mixed = (
+            Sensitivity.of(shape, self.weights, for_fit=False),
+            replace(shape, table=public(shape.table)),
+        )
+        fitted = ReweightedShape(mixed, sensitivity, {}, None, absorbed=self.weights.covariance)
+        return Closure(label, Prediction(Yield(float(control[WEIGHT].sum())), fitted), _single(_anonymous(control)))
 
     @cached_property
     def inner_band(self) -> Closure | None:
@@ -164,8 +166,8 @@ class SidebandFit:
         weights = self._refit(~near, ~observed, self.weights.events * float(np.mean(~observed)))
         assert shape.observed is not None
         band = shape.selected(near).weighted(weights.factors(self.mixed.take(near)))
-        band = replace(band, observed=shape.observed[observed[: len(shape.observed)]])
-        sensitivity = Sensitivity.of(band, weights)
+        band = _compact(replace(band, observed=shape.observed[observed[: len(shape.observed)]]))
+        sensitivity = Sensitivity.of(band, weights, for_fit=False)
         (direction,), rest = yield_directions(weights.covariance, [sensitivity.total_slopes])
         value = band.table[WEIGHT].sum() * control[WEIGHT][~observed].sum() / weight[~near].sum()
         variance = 0 if self.scheme.data_receive else 1 / effective_size(control[WEIGHT][~observed])
@@ -175,7 +177,7 @@ class SidebandFit:
             replace(band, table=public(band.table)), sensitivity, {_reweighting(0): direction}, rest
         )
         prediction = Prediction(Yield(float(value), _rates(errors)), shown)
-        return Closure("the inner band", prediction, _anonymous(take(control, observed)))
+        return Closure("the inner band", prediction, _single(_anonymous(take(control, observed))))
 
     @cached_property
     def restraints(self) -> Floats:
@@ -263,6 +265,18 @@ def _gain(shape: MixedShape) -> float:
 def _relative_variance(shape: MixedShape) -> float:
     variance = sum(shape.covariances(np.zeros(len(shape.table[WEIGHT]), np.intp), 1))
     return max(float(np.sum(variance)), 0) / float(shape.table[WEIGHT].sum()) ** 2
+
+
+def _compact(shape: MixedShape) -> MixedShape:
+    return replace(shape, table=_single(shape.table))
+
+
+def _single(table: Columns) -> Columns:
+    """With the observables in single precision. The sidebands are most of a stored result, and serve only for tests."""
+    narrowed = (name for name, values in table.items() if values.dtype == np.float64 and name != WEIGHT)
+    return table | {
+        name: table[name].astype(np.float32) for name in narrowed if abs(table[name]).max(initial=0) < 2**20
+    }
 
 
 def _anonymous(table: Columns) -> Columns:

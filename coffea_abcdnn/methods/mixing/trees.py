@@ -16,6 +16,7 @@ from coffea_abcdnn.hemispheres.compiled import compiled
 __all__ = ["CLASSIFIER_FILE", "MixingClassifier", "exported"]
 
 CLASSIFIER_FILE = "classifier.safetensors"
+_BLOCK = 256
 _KIND = "mixing classifier"
 
 
@@ -105,10 +106,30 @@ def exported(model: Any, inputs: tuple[str, ...], x: Floats) -> MixingClassifier
 
 @compiled
 def _leaves(x: Floats, roots: Array, nodes: Array, values: Floats) -> Floats:
-    total = np.zeros(len(x))
-    for event in range(len(x)):
-        for node in roots:
-            while nodes[node, 0] >= 0:
-                node = nodes[node, 1 + (x[event, nodes[node, 0]] > values[node])]
-            total[event] += values[node]
+    """Every cut is made on a block of events at once, from the leaves up: following one path would mispredict."""
+    total, bounds = np.zeros(len(x)), np.append(roots, len(nodes))
+    most = max([bounds[tree + 1] - bounds[tree] for tree in range(len(roots))] + [1])
+    block, below = np.zeros((x.shape[1], _BLOCK)), np.zeros((most, _BLOCK))
+    for start in range(0, len(x), _BLOCK):
+        size = min(_BLOCK, len(x) - start)
+        for event in range(size):
+            for column in range(x.shape[1]):
+                block[column, event] = x[start + event, column]
+        for tree, root in enumerate(roots):
+            for node in range(bounds[tree + 1] - 1, root - 1, -1):  # A node comes before its children.
+                value, own = values[node], below[node - root]
+                if nodes[node, 0] < 0:
+                    for event in range(size):
+                        own[event] = value
+                else:
+                    inputs, low, high = (
+                        block[nodes[node, 0]],
+                        below[nodes[node, 1] - root],
+                        below[nodes[node, 2] - root],
+                    )
+                    for event in range(size):
+                        if_low, if_high = low[event], high[event]
+                        own[event] = if_high if inputs[event] > value else if_low
+            for event in range(size):
+                total[start + event] += below[0, event]
     return total
