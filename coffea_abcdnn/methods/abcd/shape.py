@@ -138,6 +138,7 @@ def _variances(counts: Floats, squares: Floats, powers: Floats, contents: Floats
     The relative variance is Σ p² Σw²/N². Times the content itself, it would give a bin that fell low a small error
     too, and the data would then look like an excess. So a low bin takes m instead: the content shrunk toward a smooth
     estimate, the more so the fewer events it has. A bin with no formula has (content − m)² + m² + (one event)².
+    That event is from the smallest region in the numerator: the large ones lie further away, and miss the tail.
     """
     formula, variance = product(counts, squares, powers)
     smooth, expected_variance = _smooth_estimate(counts, squares, powers)
@@ -145,7 +146,7 @@ def _variances(counts: Floats, squares: Floats, powers: Floats, contents: Floats
     valid = ~np.isnan(formula)
     trust = valid * _SMOOTHNESS**2 / (_SMOOTHNESS**2 + expected_variance)
     shrunk = smooth * np.where(valid, contents / smooth, 1) ** trust
-    one_event = contents.sum() * squares[:, powers > 0].sum() / counts[:, powers > 0].sum() ** 2
+    one_event = contents.sum() * np.max(squares[:, powers > 0].sum(axis=0) / counts[:, powers > 0].sum(axis=0) ** 2)
     unknown = (contents - shrunk) ** 2 + shrunk**2 + one_event**2
     known = np.maximum(contents, shrunk) ** 2 * variance / formula**2
     return np.asarray(np.where(valid, known, unknown), np.float64)
