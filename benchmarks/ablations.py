@@ -1,16 +1,16 @@
 """What each departure from the ABCDnn paper gains: the flows' shape error with that one undone.
 
-    python benchmarks/ablations.py [tt_shapes tt_score ttjj] [--members 2]
+    python benchmarks/ablations.py [CASE ...] [--members 2]
 
-The flows are scored alone, without the reweighted events and the closure tests. ABCDNN_SHARED names the samples.
+The flows are scored alone, without the reweighted events and the closure tests.
 """
 
-import argparse
 from contextlib import ExitStack
 from unittest.mock import patch
 
 import cases
 import numpy as np
+import scoring
 
 from coffea_abcdnn import Regions, estimate_abcdnn, extract
 from coffea_abcdnn.flow import constants, fit
@@ -44,15 +44,17 @@ def shape_error(case, samples, patches, options):
         found, _ = estimate_abcdnn(
             samples, Regions.grid(cases.config(case)["regions"]), cases.FEATURES[case], **options
         )
-    events = found.predictions["signal"].events()
-    return cases.scorer()["shape_error"]({name: each.astype(float) for name, each in events.items()}, cases.truth(case))
+    return scoring.shape_error(scoring.true_histograms(cases.truth(case).events), found.predictions["signal"].events())
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=["tt_shapes"])
+    parser = cases.parser(__doc__)
+    parser.add_argument(
+        "cases", nargs="*", default=["tt_shapes" if cases.FULL else "toy"], help=", ".join(cases.FEATURES)
+    )
     parser.add_argument("--members", type=int, default=2)
     arguments = parser.parse_args()
+    cases.announce(*map(cases.describe, arguments.cases))
     samples = {case: extract(cases.config(case)) for case in arguments.cases}
     print(f"| undone | {' | '.join(samples)} |\n" + "|---" * (len(samples) + 1) + "|")
     for name, (patches, options) in UNDONE.items():

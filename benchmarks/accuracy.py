@@ -1,99 +1,91 @@
-"""Shape and yield errors on the three ttbar cases, beside hep_ml's reweighter and binned ABCD.
+"""ABCDnn's shape and yield errors, and whether its band covers them, beside binned ABCD and hep_ml's reweighter.
 
-    python benchmarks/accuracy.py [--seeds 3] [--only ttjj tt_shapes tt_score simulation]
+    python benchmarks/accuracy.py [CASE ...] [--seeds 1] [--source simulation|transfer] [--no-peers]
 
-ABCDnn runs through the command line with its defaults. It needs hep_ml, and about 15 minutes.
+It runs the command line with its defaults. The reweighter needs `pip install '.[benchmarks]'`.
 """
 
-import argparse
 import itertools
-import json
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import cases
 import numpy as np
-from hep_ml.reweight import GBReweighter
-from training import recipe_seconds
+import scoring
 
-from coffea_abcdnn import Binning, Regions, estimate_abcd, extract
+from coffea_abcdnn import Binning, Regions, Result, estimate_abcd, extract
 from coffea_abcdnn.core.columns import matrix, take
 
-SCORER = cases.scorer()
+
+def coverage(histograms, prediction):
+    """The share of bins within 2σ, and the RMS of their relative uncertainty."""
+    templates = [prediction.template(Binning(true.observable, true.edges)) for true in histograms]
+    parts = [
+        [true.misses(each.values), each.errors(rates=False) / each.total / true.shares, true.noise]
+        for true, each in zip(histograms, templates, strict=True)
+    ]
+    miss, error, noise = np.concatenate(parts, axis=1)
+    return np.mean(abs(miss) < 2 * np.hypot(error, noise)), np.sqrt(np.mean(error**2))
 
 
-def scorer_bins(truth):
-    """Each of the scorer's observables: its name, cuts, true fractions and their variances."""
-    for name, values in SCORER["observables"](truth, [name for name in truth if name != "weight"]):
-        cuts = SCORER["edges"](values, truth["weight"])
-        yield name, cuts, *SCORER["fractions"](values, truth["weight"], cuts)
-
-
-def fractions(events, truth):
-    observables = dict(SCORER["observables"](events, [name for name in truth if name != "weight"]))
-    bins = scorer_bins(truth)
-    return np.concatenate(
-        [SCORER["fractions"](observables[n], events["weight"], cuts)[0] / true for n, cuts, true, _ in bins]
-    )
-
-
-def ours(case, seeds, **method):
-    """Mean shape error, the RMS difference between two seeds, the yield's error, and the slowest run."""
-    truth, errors, binned, seconds = cases.truth(case), [], [], []
+def abcdnn(case, histograms, seeds, source):
+    """The row's cells: means over the seeds, and the slowest run."""
+    rows, misses, verdicts, seconds = [], [], set(), []
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch, "run")
-            seconds.append(cases.run_command(cases.config(case, seed, **method), folder)[0])
-            events, summary = SCORER["read"](folder / "events"), json.loads((folder / "summary.json").read_text())
-        errors.append(SCORER["shape_error"](events, truth))
-        binned.append(fractions(events, truth))
-    spread = np.sqrt(np.mean([(a - b) ** 2 for a, b in itertools.combinations(binned, 2)])) if seeds > 1 else np.nan
-    return np.mean(errors), spread, summary["yield"]["value"] / cases.TRUE_YIELDS[case] - 1, max(seconds)
+            seconds.append(cases.run_command(cases.config(case, seed, source=source), Path(scratch, "run"))[0])
+            result = Result.load(Path(scratch, "run"))
+            events, total, true = result.events(), result.total, cases.truth(case).total
+            yields = total.value / true - 1, (total.value - true) / total.error
+            rows.append([scoring.shape_error(histograms, events), *coverage(histograms, result.prediction), *yields])
+        misses.append(np.concatenate([each.misses(each.fill(events)) for each in histograms]))
+        verdicts.add(result.validation.verdict)
+    differences = [(a - b) ** 2 for a, b in itertools.combinations(misses, 2)]
+    error, covered, width, miss, pull = np.mean(rows, axis=0)
+    between = f"{np.sqrt(np.mean(differences)):.1%}" if differences else ""
+    cells = scoring.quoted(error, histograms), between, f"{covered:.0%}", f"{width:.1%}", f"{miss:+.1%} ({pull:+.1f}σ)"
+    return *cells, ", ".join(sorted(verdicts)), f"{max(seconds):.0f}"
 
 
-def peers(case):
-    """The shape errors of GBReweighter, from low to high nb, and of five-region ABCD, and the latter's yield error."""
-    settings, truth, features = cases.config(case), cases.truth(case), cases.FEATURES[case]
+def peers(case, histograms):
+    """Binned ABCD's shape and yield errors, and the shape error of a GBReweighter from few tags to many."""
+    settings, features = cases.config(case), cases.FEATURES[case]
     samples, regions = extract(settings), Regions.grid(settings["regions"])
-    cells = regions.cells(samples.data)
-    low, high, neighbour = (take(samples.data, np.isin(cells, each)) for each in ([0, 2], [1, 3], [4]))
-    reweighter = GBReweighter(gb_args={"random_state": 0}).fit(matrix(low, features), matrix(high, features))
-    reweighted = {name: neighbour[name].astype(float) for name in features}
-    reweighted["weight"] = reweighter.predict_weights(matrix(neighbour, features))
-
     abcd = estimate_abcd(samples, regions, {name: Binning(name, [0, 1]) for name in features}).predictions["signal"]
-    squares = []
-    for name, cuts, true, variance in scorer_bins(truth):
-
-        def observable(table, name=name):
-            return dict(SCORER["observables"]({f: table[f].astype(float) for f in features}, features))[name]
-
-        template = abcd.template(Binning(observable, np.r_[-np.inf, np.nextafter(cuts, np.inf), np.inf]))
-        squares.append(SCORER["squared_error"](template.values / template.total, true, variance))
-    return (
-        SCORER["shape_error"](reweighted, truth),
-        np.sqrt(np.mean(squares)),
-        abcd.total.value / cases.TRUE_YIELDS[case] - 1,
+    contents = [abcd.template(Binning(true.observable, true.edges)).values for true in histograms]
+    cells = (
+        f"{scoring.binned_error(histograms, contents):.1%}",
+        f"{abcd.total.value / cases.truth(case).total - 1:+.1%}",
     )
+    if not find_spec("hep_ml"):
+        return *cells, "not installed"
+    from hep_ml.reweight import GBReweighter
+
+    origins = regions.cells(samples.data)
+    low, high, neighbour = (take(samples.data, np.isin(origins, each)) for each in ([0, 2], [1, 3], [4]))
+    reweighter = GBReweighter(gb_args={"random_state": 0}).fit(matrix(low, features), matrix(high, features))
+    neighbour["weight"] = reweighter.predict_weights(matrix(neighbour, features))
+    return *cells, f"{scoring.shape_error(histograms, neighbour):.1%}"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=[*cases.FEATURES, "simulation"])
-    options, recipe = parser.parse_args(), recipe_seconds()
-    print("| case | ABCDnn | between seeds | yield | CPU s | recipe ÷ this | GBReweighter | binned ABCD | its yield |")
-    print("|---" * 9 + "|")
-    for case in options.only:
-        simulated = case == "simulation"
-        error, spread, miss, seconds = (
-            ours("ttjj", options.seeds, source=case) if simulated else ours(case, options.seeds)
-        )
-        others = "| | | |" if simulated else "| {:.1%} | {:.1%} | {:+.1%} |".format(*peers(case))
-        print(
-            f"| {case} | {error:.2%} | {spread:.2%} | {miss:+.1%} | {seconds:.0f} | {recipe / seconds:.0f} {others}",
-            flush=True,
-        )
+    parser = cases.parser(__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases.FEATURES)}; by default all")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--source", default="data", choices=["data", "simulation", "transfer"], help="ttjj only")
+    parser.add_argument("--no-peers", action="store_true")
+    options = parser.parse_args()
+    chosen = options.cases or (list(cases.FEATURES) if options.source == "data" else ["ttjj"])
+    if unknown := set(chosen) - set(cases.FEATURES):
+        parser.error(f"There is no sample {min(unknown)}. Does ABCDNN_SHARED name the full-size ones?")
+    cases.announce(*map(cases.describe, chosen))
+    titles = ["case", "shape error", "between seeds", "bins within 2σ", "RMS band", "yield", "verdict", "CPU s"]
+    cases.print_header(*titles, *([] if options.no_peers else ["binned ABCD", "its yield", "GBReweighter"]))
+    for case in chosen:
+        histograms = scoring.true_histograms(cases.truth(case).events)
+        ours = abcdnn(case, histograms, options.seeds, options.source)
+        cases.print_row(case, *ours, *([] if options.no_peers else peers(case, histograms)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Extraction against a bare coffea processor with the same selection, on the ttjj data or their slice.
 
-    python benchmarks/extraction.py
+    python benchmarks/extraction.py [--rounds 31]
 
 Both run in this process on the iterative executor, by turns; the figure is the median ratio of CPU times.
 """
@@ -11,14 +11,14 @@ import time
 import warnings
 
 import awkward as ak
-from cases import DATA, config
+import cases
 from coffea import processor
 from coffea.nanoevents import NanoAODSchema
 
 from coffea_abcdnn import extract, run
 
-FILES = sorted(map(str, DATA.glob("ttjj/data_*.root")))
-CONFIG = config("ttjj")
+FILES = sorted(map(str, cases.DATA.glob("ttjj/data_*.root")))
+CONFIG = cases.config("ttjj")
 
 
 class Bare(processor.ProcessorABC):
@@ -54,11 +54,19 @@ def seconds(function):
     return time.process_time() - start
 
 
-if __name__ == "__main__":
+def main():
+    parser = cases.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=31)
+    options = parser.parse_args()
+    cases.announce(cases.TTJJ)
     warnings.simplefilter("ignore")
     NanoAODSchema.warn_missing_crossrefs = False
     assert bare() == in_memory()
-    rounds = [[seconds(function) for function in (bare, in_memory, saved_for_resume)] for _ in range(31)]
+    rounds = [[seconds(function) for function in (bare, in_memory, saved_for_resume)] for _ in range(options.rounds)]
     for index, name in enumerate(["bare coffea processor", "extract()", "run(step='extract')"]):
         ratio = statistics.median(times[index] / times[0] for times in rounds)
         print(f"{name:24}{statistics.median(times[index] for times in rounds):6.3f} s  {ratio:5.2f} × bare")
+
+
+if __name__ == "__main__":
+    main()

@@ -8,7 +8,6 @@ default backend, numpy. pyhf makes a single `hypotest`, which is the least that 
 `--upper-limit` it finds the limits, which takes it dozens.
 """
 
-import argparse
 import json
 import logging
 import tempfile
@@ -17,6 +16,7 @@ import warnings
 from pathlib import Path
 
 import cabinetry
+import cases
 import numpy as np
 import pyhf
 from search_workspaces import search
@@ -99,13 +99,14 @@ def compare_statistics(specification, ranked):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cases.parser(__doc__)
     parser.add_argument("--signals", type=int, default=20)
     parser.add_argument("--upper-limit", action="store_true")
     parser.add_argument("--ranked", type=int, default=3)
     parser.add_argument("--channels", type=int, default=4)
     parser.add_argument("--systematics", type=int, default=35)
     arguments = parser.parse_args()
+    cases.announce("toys")
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module="pyhf")
     size = {"channels": arguments.channels, "systematics": arguments.systematics, "excess": 1}

@@ -6,9 +6,9 @@ For each case it prints the size of the change, as its norm over that of the his
 response's miss over that of the change.
 """
 
-import argparse
 from dataclasses import replace
 
+import cases
 import numpy as np
 
 from coffea_abcdnn import Binning, Regions, Samples, estimate_abcd, estimate_abcdnn
@@ -64,16 +64,17 @@ def compare(method, case, members=None, seed=0):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cases.parser(__doc__)
     parser.add_argument("--members", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
+    cases.announce("toys")
     print("| method | case | size of the change | miss ÷ change, by seed |\n|---|---|---|---|")
-    for method, cases in {
+    for method, changes in {
         "abcd": ["background", "signal"],
         "abcdnn": ["background", "signal", "shift", "scale"],
     }.items():
-        for case in cases:
+        for case in changes:
             sizes, misses = zip(
                 *(compare(method, case, options.members, seed) for seed in range(options.seeds)), strict=True
             )

@@ -1,6 +1,6 @@
-"""ABCDnn on 1 and 10 million events, on one and two dask workers.
+"""ABCDnn on ten million events and on a tenth of them, on one and two dask workers.
 
-    python benchmarks/scale.py
+    python benchmarks/scale.py [--events 10000000]
 
 The events are smeared copies of the ttjj data or of their slice, about 1.5 GB in a temporary folder. Times are
 wall times, so the machine should be idle.
@@ -19,14 +19,14 @@ from facility import facility
 from coffea_abcdnn import Model, apply_model, run, storage
 
 SAMPLES = cases.DATA / "ttjj"
-EVENTS_PER_FILE = 200_000
+FILES = 50
 
 
-def smeared_copies(folder, count):
+def smeared_copies(folder, size):
     events = uproot.concatenate({str(path): "Events" for path in sorted(SAMPLES.glob("data_*.root"))})
-    events = events[np.arange(EVENTS_PER_FILE) % len(events)]
+    events = events[np.arange(size // FILES) % len(events)]
     jets = {name.removeprefix("Jet_"): events[name] for name in events.fields if name.startswith("Jet_")}
-    for number in range(count):
+    for number in range(FILES):
         smear = np.random.default_rng(number).normal(1, 0.01, (2, len(events))).astype(np.float32)
         table = {"run": np.full(len(events), number + 1, np.uint32), "MET_pt": events.MET_pt * smear[0]}
         table |= {"event": np.arange(len(events), dtype=np.uint64)}
@@ -56,8 +56,8 @@ def distributed_steps(site, files, model):
     return seconds
 
 
-def main(folder):
-    files = list(smeared_copies(folder / "inputs", 50))
+def measure(folder, events):
+    files = list(smeared_copies(folder / "inputs", events))
     small = config([str(SAMPLES / "data_0.root")], [str(SAMPLES / "mc_0.root")], source="simulation")
     run(small, folder / "model")
     model, steps, whole = Model.load(folder / "model/model.safetensors"), {}, {}
@@ -70,14 +70,22 @@ def main(folder):
                     size: site.command("run", config(files[:size]), "-o", folder / f"out{size}") for size in (5, 50)
                 }
                 peak = site.worker_peak()
-    print("\n              1M, 2 workers  10M, 2 workers  10M, 1 worker  10M / 1M  1 / 2 workers")
+    print("\n           tenth, 2 workers  all, 2 workers  all, 1 worker  all/tenth  1 / 2 workers")
     for name, one in steps[1].items():
         two, small = steps[2][name], tenth[name]
         print(f"{name:12}{small:13.1f} s{two:14.1f} s{one:13.1f} s{two / small:10.1f}{one / two:15.2f}")
     print(f"{'whole run':12}{whole[5][0]:13.1f} s{whole[50][0]:14.1f} s{'':15}{whole[50][0] / whole[5][0]:10.1f}")
-    print(f"Peak memory at 10M: client {whole[50][1]:.2f} GB, worker {peak:.2f} GB. No worker was restarted.")
+    print(f"Peak memory: client {whole[50][1]:.2f} GB, worker {peak:.2f} GB. No worker was restarted.")
+
+
+def main():
+    parser = cases.parser(__doc__)
+    parser.add_argument("--events", type=int, default=10_000_000, help="at least 100,000")
+    options = parser.parse_args()
+    cases.announce(f"{options.events:,} smeared copies from {cases.TTJJ}")
+    with tempfile.TemporaryDirectory() as scratch:
+        measure(Path(scratch), options.events)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

@@ -3,12 +3,12 @@
 python benchmarks/search.py [--method abcd] [--events 400000] [--keep DIR]
 """
 
-import argparse
 import tempfile
 import time
 from pathlib import Path
 
 import awkward as ak
+import cases
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -85,13 +85,14 @@ def seconds(call):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = cases.parser(__doc__)
     parser.add_argument("--method", default="abcdnn")
     parser.add_argument(
         "--events", type=int, default=400_000, help="of data; the simulation has a half and 20 twentieths"
     )
     parser.add_argument("--keep", type=Path, help="a folder to leave the inputs and the outputs in")
     arguments = parser.parse_args()
+    cases.announce("toys")
     with tempfile.TemporaryDirectory() as scratch:
         folder, size = arguments.keep or Path(scratch), arguments.events
         draw(folder / "data17.parquet", size * 2 // 5, 0, simulated=False)

@@ -7,7 +7,6 @@ closure test; `command` is the whole run from a Parquet file, with validation, f
 applies the saved model in a coffea Runner, beside the same Runner only reading those columns.
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -82,10 +81,11 @@ def row(events, features, grid, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cases.parser(__doc__)
     parser.add_argument("--most", type=int, default=10**7, help="the largest number of events")
     parser.add_argument("--least", type=int, default=0, help="the smallest number of events")
     options = parser.parse_args()
+    cases.announce("toys")
     os.environ["OMP_NUM_THREADS"] = "1"
     start = time.perf_counter()
     seconds("-m", "coffea_abcdnn", "--help")

@@ -6,11 +6,11 @@ For each method it prints the share of bins whose true content lies in the 68% a
 of a signal strength fitted by pyhf to fresh signal-region data, and how often the verdict fails.
 """
 
-import argparse
 import tempfile
 import time
 from dataclasses import dataclass
 
+import cases
 import numpy as np
 from mixing_toy import MixingToy
 from scipy import stats
@@ -106,12 +106,13 @@ def study(toy, toys, fit=True):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cases.parser(__doc__)
     parser.add_argument("methods", nargs="*", default=["abcd", "abcdnn", "mixing"])
     parser.add_argument("--toys", type=int, default=100)
     parser.add_argument("--violation", choices=["step", "linear"], help="plant one in the toy of abcd and abcdnn")
     parser.add_argument("--members", type=int, help="of the ABCDnn ensemble, in place of the default")
     options = parser.parse_args()
+    cases.announce("toys")
     print("| method | in 68% band | in 95% band | shape only, 68% | pull mean | pull width | verdict fails | CPU s |")
     print("|---" * 8 + "|")
     for method in options.methods:

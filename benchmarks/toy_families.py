@@ -1,13 +1,13 @@
-"""Coverage in toys of several families, in which the methods' assumptions hold. No constant was set on them.
+"""Coverage in toys of several families, in which the methods' assumptions hold.
 
     python benchmarks/toy_families.py [abcd abcdnn] [--toys 100] [--families mixture threshold ...]
 
 Each has one feature on a 3 × 2 grid. It prints the share of bins whose true content lies within 1σ and 2σ of the
 prediction, and the shares more than 3σ below and above it. A prediction that is too low looks like an excess.
+The errors of `abcd`'s sparse bins were developed on "long tail" and "few events". The others set nothing.
 """
 
-import argparse
-
+import cases
 import numpy as np
 
 from coffea_abcdnn import Binning, Regions, Samples, estimate_abcd, estimate_abcdnn
@@ -39,11 +39,23 @@ def few_events(rng, nj, nb, size):
     return 100 * 1.08**nj * 1.05**nb * rng.weibull(1.5, size)
 
 
+def steep_tail(rng, nj, nb, size):
+    """An exponential that hardens quickly, binned far beyond its last events."""
+    return rng.exponential(100 * 1.2**nj * 1.15**nb, size)
+
+
+def thirty_events(rng, nj, nb, size):
+    """A discriminant that rises with the controls, with about 30 events in the signal region."""
+    return rng.beta(1.5 + 0.2 * nj + 0.2 * nb, 5, size)
+
+
 FAMILIES = {
     "mixture": (mixture, 20_000, [0, 40, 60, 80, 87, 93, 100, 130, 170, 230, 400]),
     "threshold": (threshold, 20_000, [0, 70, 95, 110, 125, 145, 170, 200, 250, 320, 500]),
     "long tail": (long_tail, 20_000, [50, 60, 75, 100, 150, 250, 400, 700, 1200, 2500, 5000]),
     "few events": (few_events, 2000, [0, 30, 60, 90, 120, 160, 200, 250, 300, 400, 600]),
+    "steep tail": (steep_tail, 8000, [0, 100, 200, 350, 500, 650, 800, 1000, 1200, 1500, 2000]),
+    "thirty events": (thirty_events, 750, np.linspace(0, 1, 11)),
 }
 
 
@@ -71,14 +83,17 @@ def pulls(method, family, toys, members=None):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = cases.parser(__doc__)
     parser.add_argument("methods", nargs="*", default=["abcd", "abcdnn"])
     parser.add_argument("--families", nargs="+", default=list(FAMILIES))
     parser.add_argument("--toys", type=int, default=100)
     options = parser.parse_args()
+    cases.announce("toys")
     print("| method | family | within 1σ | within 2σ | over 3σ low | over 3σ high |\n" + "|---" * 6 + "|")
     for method in options.methods:
         for family in options.families:
+            if method == "abcdnn" and family == "thirty events":  # Its regions have too few events for a flow.
+                continue
             found = pulls(method, family, options.toys)
             shares = (abs(found) < 1, abs(found) < 2, found < -3, found > 3)
             print(f"| {method} | {family} | {' | '.join(f'{each.mean():.1%}' for each in shares)} |", flush=True)
