@@ -166,6 +166,7 @@ SHARE_NOISE_FACTOR = 1.5  # on the held-out data's noise, for that of their pred
 SHARE_MISFIT = 0.5  # the part of what both models miss that may lie along their difference, and so mimic a share
 LARGEST_SHARE = 0.8  # so that the flows' disagreement stays in the uncertainty
 OTHER_DISAGREEMENT = 0.6  # without it, up to a third more tests on collision data have p < 0.01
+EDGE_TEST_ROWS = 40_000  # twenty of them are the least share beyond an edge that counts
 LEAST_SHARE = 0.02  # below it the reweighted events change less than their rows cost
 
 # --- Making events

@@ -24,7 +24,7 @@ from coffea_abcdnn.flow.events import Events
 
 __all__ = ["DensityRatio", "RatioFit", "evenly_thinned", "kept_shares", "softmax"]
 
-_ROUNDING = 2e-6  # the share by which the curvature's diagonal is raised, so that float32 cannot spoil its factor
+_ROUNDINGS = (1e-6, 3e-5, 1e-3)  # shares by which the curvature's diagonal is raised, until float32 can factor it
 
 
 class _Plan(NamedTuple):
@@ -261,11 +261,14 @@ def _similar(chances: Array) -> list[Array]:
 
 def _covariance_root(curvature: Array, widths: Array) -> Array:
     """R with RᵀR = (H + σ⁻²)⁻¹. It comes from σHσ + 1, which is well conditioned however narrow the prior is."""
-    precision = curvature * widths
-    precision *= widths[:, None]
-    np.fill_diagonal(precision, np.diag(precision) * (1 + _ROUNDING) + 1)
-    factor, failed = lapack.spotrf(precision.T, overwrite_a=True)
-    if failed:
+    for rounding in _ROUNDINGS:
+        precision = curvature * widths
+        precision *= widths[:, None]
+        np.fill_diagonal(precision, np.diag(precision) * (1 + rounding) + 1)
+        factor, failed = lapack.spotrf(precision.T, overwrite_a=True)
+        if not failed:
+            break
+    else:
         raise InputError("Training failed: a region's weights nearly cancel, or a few events carry all of them.")
     root = lapack.strtri(factor, overwrite_c=True)[0].T
     root *= widths

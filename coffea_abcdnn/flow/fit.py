@@ -111,7 +111,7 @@ def fit_ensemble(
     if not options.moves:
         _check_overlap(data, predicted)
     fits = train_members(data, options.device, options.map_members, options.progress)
-    if not all(np.isfinite(fit.history).all() for fit in fits):
+    if not all(np.isfinite(each).all() for fit in fits for each in (fit.history, fit.bootstrap, fit.prior)):
         raise InputError("Training failed: a region's weights nearly cancel, or a few events carry all of them.")
     ensemble = FlowEnsemble(
         preprocessor, data.architecture, design.matrix, tuple(f.member for f in fits), data.moves, bulk=bulk

@@ -10,6 +10,7 @@ Every tensor's first axis runs over the members of a batch, which never affect e
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,13 +22,11 @@ from coffea_abcdnn.flow.prior import Prior
 
 __all__ = ["GaussNewton"]
 
-_ROUNDING = (
-    16  # times the precision: the share by which H's diagonal is raised, so that rounding cannot spoil its factor
-)
+_SINGLE_PRECISION_REACH = 1e6  # float32 rounds an entry of this size by 0.06
 
 
 class GaussNewton:
-    """The state of one minimisation. It works in the precision of the loss.
+    """The state of one minimisation.
 
     Attributes:
         coefficients: β, as (members, coefficients).
@@ -45,7 +44,7 @@ class GaussNewton:
             probes: (members, coefficients, K) columns ξ whose mean ξ ξᵀ is about the identity, for `measured`.
         """
         self._loss, self._design, self._prior, self._probes = loss, design, prior, probes
-        self.coefficients = start
+        self.coefficients, self._precision = start, start.dtype
         self.history: list[Tensor] = []
         self._cholesky: Tensor | None = None  # Kept until H or σ changes.
 
@@ -66,7 +65,7 @@ class GaussNewton:
             self._record()
             yield number
             if number + 1 >= phase.least_steps:
-                chi2_moved = (taken[:, None] @ self._curvature @ taken[..., None]).flatten()
+                chi2_moved = _chi2(self._loss.jacobian @ self.parameters(taken)[..., None]).sum(1)
                 active &= chi2_moved > phase.tolerance * measured.sum(1)
                 if not active.any():
                     return
@@ -133,20 +132,30 @@ class GaussNewton:
     def _inverse_times(self, columns: Tensor) -> Tensor:
         """(σHσ + 1)⁻¹ times the columns. That matrix is well conditioned however narrow the prior is."""
         if self._cholesky is None:
-            widths = self._widths()
-            precision = (self._curvature * widths[:, None]).mul_(widths[..., None])
-            precision.diagonal(dim1=1, dim2=2).mul_(1 + _ROUNDING * torch.finfo(widths.dtype).eps).add_(1)
-            self._cholesky = torch.linalg.cholesky_ex(precision.mT).L  # Transposed, it is in LAPACK's order.
-        half = torch.linalg.solve_triangular(self._cholesky, columns, upper=False)
+            self._cholesky = self._factor()
+        half = torch.linalg.solve_triangular(self._cholesky, columns.to(self._precision), upper=False)
         solution: Tensor = torch.linalg.solve_triangular(self._cholesky.mT, half, upper=True)
-        return solution
+        return solution.to(columns.dtype)
+
+    def _factor(self) -> Tensor:
+        """The Cholesky factor of σHσ + 1. Once σHσ is so large that its rounding rivals the 1, float64 takes over."""
+        widths = self._prior.widths().to(self._precision)
+        matrix = (self._curvature * widths[:, None]).mul_(widths[..., None])
+        diagonal = matrix.diagonal(dim1=1, dim2=2).add_(1)
+        factor, failed = torch.linalg.cholesky_ex(matrix.mT)  # Transposed, it is in LAPACK's order.
+        if self._precision == torch.float32 and (failed.any() | (diagonal.max() > _SINGLE_PRECISION_REACH)):
+            self._precision = torch.float64
+            self._set_curvature()
+            return self._factor()
+        return cast(Tensor, factor.masked_fill_(failed[:, None, None] > 0, torch.nan))
 
     def _set_curvature(self) -> None:
         """H = Σ_c D_c D_cᵀ ⊗ J_cᵀ J_c, for the trained coefficients alone and one term's rows at a time."""
-        squares, prior, blocks = self._loss.jacobian.mT @ self._loss.jacobian, self._prior, []
+        jacobian, design = self._loss.jacobian.to(self._precision), self._design.to(self._precision)
+        squares, prior, blocks = jacobian.mT @ jacobian, self._prior, []
         columns = prior.term * prior.shape[1] + prior.parameter
-        for column, own in zip(self._design.T, prior.parameter.split(prior.counts), strict=True):
-            block = torch.einsum("ct,mcpq->mptq", self._design * column[:, None], squares.index_select(2, own))
+        for column, own in zip(design.T, prior.parameter.split(prior.counts), strict=True):
+            block = torch.einsum("ct,mcpq->mptq", design * column[:, None], squares.index_select(2, own))
             blocks.append(block.flatten(2).gather(2, columns.expand(*block.shape[:2], -1)))
         self._curvature = torch.cat(blocks, 1)
         self._cholesky = None

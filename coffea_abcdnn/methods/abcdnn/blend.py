@@ -34,6 +34,8 @@ class BlendedShape(Shape):
 
     def events(self) -> Columns:
         """The moved events and then the reweighted ones, in the former's precision."""
+        if self.share == 1:
+            return self.weighted.events()
         moved, weighted = self.moved.events(), self.weighted.events()
         parts = [
             {name: table[name].astype(values.dtype, copy=False) for name, values in moved.items() if name in table}
@@ -45,9 +47,9 @@ class BlendedShape(Shape):
     def template(self, binning: Binning) -> Template:
         """The histogram at unit area. Both parts come from the same data, so their covariances are averaged.
 
-        Their difference d is scaled by √(λ(1 − λ)), the spread of a choice between them. It is the nuisance parameter
-        `extrapolation`. Where two models differ, both may also be wrong in other ways, so a smooth random function
-        of 0.6 times that size joins `extrapolation_k`.
+        Their difference d is scaled by √(λ(1 − λ)), the spread of a choice between them, with λ at most 0.8. It is the
+        nuisance parameter `extrapolation`. Where two models differ, both may also be wrong in other ways, so a smooth
+        random function of 0.6 times that size joins `extrapolation_k`.
         """
         moved, weighted = (each.template(binning) for each in (self.moved, self.weighted))
 
@@ -57,7 +59,8 @@ class BlendedShape(Shape):
         assert moved.stat_covariance is not None
         assert weighted.stat_covariance is not None
         values = mean(moved.values, weighted.values)
-        disagreement = np.sqrt(self.share * (1 - self.share)) * (weighted.values - moved.values)
+        doubted = min(self.share, constants.LARGEST_SHARE)
+        disagreement = np.sqrt(doubted * (1 - doubted)) * (weighted.values - moved.values)
         others = self._like(disagreement, values, binning)
         modes, rest = eigen_variations(mean(_shape_covariance(moved), _shape_covariance(weighted)) + others.T @ others)
         shifts = {EXTRAPOLATION: disagreement} | {EXTRAPOLATION.component(k): mode for k, mode in enumerate(modes)}
@@ -105,7 +108,7 @@ class BlendedResponse(Response):
 
 def blended(moved: Shape | None, weighted: Shape | None, share: float) -> Shape:
     """The shape with the `weighted` events at this `share`. A part with no share may be None."""
-    if moved and weighted and 0 < share < 1:
+    if moved and weighted and share:
         return BlendedShape(moved, weighted, share)
     shape = weighted if share else moved
     assert shape is not None

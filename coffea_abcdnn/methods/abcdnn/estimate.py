@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import get_args
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from coffea_abcdnn.core.errors import InputError, suggest
@@ -27,6 +28,7 @@ from coffea_abcdnn.methods.abcdnn.sampler import Sampler
 from coffea_abcdnn.methods.abcdnn.settings import Normalisation, Source, Transform
 from coffea_abcdnn.methods.abcdnn.shape import EnsembleShape
 from coffea_abcdnn.methods.abcdnn.stacking import stacked_share
+from coffea_abcdnn.methods.abcdnn.structure import breaks_an_edge, has_angle
 
 __all__ = ["check_size", "estimate_abcdnn"]
 
@@ -124,7 +126,11 @@ def _estimate(
         share = real.overlap * stacked_share([test.contest() for test in tests], inputs.features)
         share *= share >= constants.LEAST_SHARE
 
-    estimate = Estimate(real.predictions(share), tuple(test.closure(share) for test in tests))
+    few = len(inputs.features) <= constants.FEW_FEATURES
+    estimate = Estimate(
+        real.predictions(share, with_flows=share < 1 or (transform == "both" and few)),
+        tuple(test.closure(share) for test in tests),
+    )
     if source != "data":
         estimate = _with_data_only_alternative(estimate, real, from_data)
     model = model_of(real, share)
@@ -138,9 +144,17 @@ def _fixed_share(real: Predictor, source: Source, transform: Transform) -> float
     if transform == "reweight":
         check_distance(real.distance)
         return 1.0
-    # Among many features, moved events break structure that no test would find, such as the distance between jets.
     within_reach = real.distance <= constants.FARTHEST_REWEIGHTING and real.overlap > 0.5
-    return 1.0 if within_reach and len(real.inputs.features) > constants.FEW_FEATURES else None
+    return 1.0 if within_reach and _needs_real_events(real) else None
+
+
+def _needs_real_events(real: Predictor) -> bool:
+    """Whether moved events would break some structure. Among many features no test could find it."""
+    data, features = real.inputs.data.events, real.inputs.features
+    if len(features) > constants.FEW_FEATURES or has_angle(data, features):
+        return True
+    control = real.cell_yields * np.isin(np.arange(len(real.cell_yields)), real.inputs.grid.fine.control)
+    return breaks_an_edge(data, real.sampler.sample(control.clip(min=0), constants.EDGE_TEST_ROWS)[1], features)
 
 
 def _with_data_only_alternative(estimate: Estimate, real: Predictor, options: FitOptions) -> Estimate:

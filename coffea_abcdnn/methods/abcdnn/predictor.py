@@ -101,11 +101,14 @@ class Predictor:
         """How many standard deviations the farthest signal region lies from its nearest control cell."""
         return max(float(np.median(each.reweighter.distances)) for each in self.reweightings.values())
 
-    def predictions(self, share: float) -> dict[str, Prediction]:
-        """Each signal region's prediction, with the reweighted events at this `share` of the whole."""
-        return {name: self._prediction(name, share) for name in self.yields}
+    def predictions(self, share: float, *, with_flows: bool) -> dict[str, Prediction]:
+        """Each signal region's prediction, with the reweighted events at this `share` of the whole.
 
-    def _prediction(self, name: str, share: float) -> Prediction:
+        `with_flows`, the flows' disagreement is an uncertainty even if they have no share.
+        """
+        return {name: self._prediction(name, share, with_flows) for name in self.yields}
+
+    def _prediction(self, name: str, share: float, with_flows: bool) -> Prediction:
         own, perturbations = self.yields[name], self._perturbations
         moved = flow_responses(self.sampler, own, perturbations) if share < 1 else {}
         weighted = self.reweightings[name].responses() if share > 0 else {}
@@ -114,7 +117,7 @@ class Predictor:
             for each in (moved, weighted)
         )
         reweighted = self.reweightings[name].shape(None if share == 1 else self.rows(name)) if share else None
-        shape = blended(self.moved[name] if share < 1 else None, reweighted, share)
+        shape = blended(self.moved[name] if with_flows else None, reweighted, share)
         responses: Mapping[str, Response] = moved or weighted
         if moved and weighted:
             responses = {key: BlendedResponse(moved[key], weighted[key], share) for key in moved}
