@@ -257,6 +257,62 @@ def test_many_features_keep_structure_that_nobody_declared(predict):
     assert shape_error(events, truth_of(make, GRID), ["x", distance]) < 0.05
 
 
+def bounded_sum(generator, size):
+    table = jets(generator, size)
+    rest = generator.exponential(8 * (7.1 - table["nj"])) * (generator.random(size) < 0.7)
+    return table | {"z": table["x"] + table["y"] + rest}
+
+
+def cut_on_a_ratio(generator, size):
+    table = jets(generator, size) | {"z": generator.normal(size=size)}
+    return take(table, table["y"] > 0.3 * table["x"])
+
+
+def clear_cone(generator, size):
+    table = jets(generator, size)
+    table |= {name: generator.normal(0, 1.4 - 0.15 * table["nj"]) for name in "yz"}
+    return take(table, np.hypot(table["y"], table["z"]) > 0.4)
+
+
+@pytest.mark.parametrize(
+    ("make", "margin"),
+    [
+        (bounded_sum, lambda table: table["z"] - table["x"] - table["y"]),
+        (cut_on_a_ratio, lambda table: table["y"] / table["x"] - 0.3),
+        (clear_cone, lambda table: np.hypot(table["y"], table["z"]) - 0.4),
+    ],
+)
+def test_few_features_keep_an_edge_that_nobody_declared(predict, make, margin):
+    prediction = predict(make(np.random.default_rng(22), SIZE), features="xyz")
+    assert margin(prediction.shape.moved.events()).min() < -0.005
+    assert margin(prediction.events()).min() > -1e-4
+    assert shape_error(prediction.events(), truth_of(make, GRID), "xyz") < 0.07
+
+
+def test_angles_keep_their_seam(predict):
+    def make(generator, size):
+        table, phi = jets(generator, size), generator.vonmises(3, 0.5, size)
+        return table | {"phi": phi, "opposite": (phi + generator.normal(0, 0.05 * table["nj"])) % (2 * np.pi) - np.pi}
+
+    observables = ["phi", lambda table: np.cos(table["phi"] - table["opposite"])]
+    events = predict(make(np.random.default_rng(23), SIZE), features=["x", "phi", "opposite"]).events()
+    assert shape_error(events, truth_of(make, GRID), observables) < 0.07
+
+
+def test_events_beyond_those_that_the_density_ratio_is_fitted_to_are_weighted_too(predict, monkeypatch):
+    monkeypatch.setattr(constants, "FITTED_NUMBERS", 3e6)
+    data = jets(np.random.default_rng(24), SIZE) | {"event": np.arange(SIZE)}
+    prediction = predict(data, transform="reweight")
+    np.testing.assert_array_equal(np.sort(prediction.events()["event"]), cells_of(data, GRID, GRID.control)["event"])
+    check(prediction, jets, XY, limit=0.05)
+
+
+def test_a_large_region_gets_rows_in_proportion_each_from_its_own_source_event(predict, monkeypatch):
+    monkeypatch.setattr(constants, "PREDICTED_ROWS", 1000)
+    prediction = predict(jets(np.random.default_rng(25), SIZE) | {"event": np.arange(SIZE)}, transform="morph")
+    assert len(np.unique(prediction.events()["event"])) == pytest.approx(8 * prediction.total.value, abs=2)
+
+
 def test_a_bin_beyond_the_last_event_has_an_error(predict):
     template = predict(jets(np.random.default_rng(21), 4000), features=["x"]).template(Binning("x", [0, 5000, 9000]))
     assert template.values[1] == 0

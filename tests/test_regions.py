@@ -52,3 +52,10 @@ def test_levels_follow_the_true_values_of_the_control_regions_alone():
     assert levels.positions[0].tolist() == [4, 5, 6.5]
     assert levels.parents.tolist() == [0, 1, 2, 3, 2, 3]
     assert levels.fine.signal == {"signal": (3, 5)}
+
+
+def test_neighbours_are_the_nearest_control_cells_along_each_control():
+    edges = {"mass": [0, 1, 2, 3], "tags": [0, 1, 2]}
+    regions = Regions.grid(edges, {"window": {"mass": 1, "tags": 2}}, [{"mass": 1, "tags": 1}])
+    found = [[regions.position(cell) for cell in cells] for cells in regions.neighbours("window")]
+    assert found == [[(0, 2), (2, 2)], [(1, 0)]]

@@ -138,3 +138,12 @@ def test_file_names_stay_inside_their_folder_and_apart(first, second):
     assert not name.startswith(".")
     assert not set(name) & set("/\\ \0")
     assert (name == storage.file_name(second)) == (first == second)
+
+
+@pytest.mark.parametrize("ends", [(0, 255), (0, 256), (-128, 127), (-1, 128), (-129, 0), (-(2**63), 2**63 - 1)])
+def test_integers_are_stored_narrow_and_come_back_as_they_were(ends):
+    values = np.resize(np.array(ends, np.int64), 1000)
+    first, second = storage.loads(content := storage.dumps([values, values], "result"), "result")
+    np.testing.assert_array_equal(first, values, strict=True)
+    assert first is second
+    assert len(content) < 2500 or ends[1] > 2**32

@@ -10,6 +10,7 @@ from coffea_abcdnn.core.nuisance import EXTRAPOLATION, YIELD_EXTRAPOLATION, Rate
 from coffea_abcdnn.core.prediction import Closure, Prediction, Shape, Yield
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation import HeldOut, validate, widened
+from coffea_abcdnn.validation.reach import reach
 from coffea_abcdnn.validation.significance import quadratic_tail, significance
 
 
@@ -267,3 +268,40 @@ def test_a_step_in_the_fit_s_bins_is_found_at_its_edge_and_noise_seldom_is():
     assert binning.edges[1 + edge] == 1
     assert p_value < 1e-6
     assert 0.03 < np.mean([largest(1)[1] < 0.1 for _ in range(300)]) < 0.12
+
+
+def reaching(rng, steps, size=20_000):
+    """A prediction at x = 0, whose neighbours lie these `steps` away."""
+    return replace(counted(draw(rng, size)), neighbours=tuple(draw(rng, 20_000, -step) for step in steps))
+
+
+def nonclosure_size(prediction, closures=()):
+    template = widened(prediction, list(map(HeldOut, closures))).template(Binning("x", np.linspace(-3, 3, 13)))
+    return np.sqrt(np.sum(template.budget().get("nonclosure", 0) / template.values) / template.total)
+
+
+def test_a_small_shift_of_a_gaussian_is_a_step_of_that_size():
+    rng, binning = np.random.default_rng(30), Binning("x", np.linspace(-3, 3, 31))
+    predicted, near, far = binning.fill(draw(rng, 10**6)).values, draw(rng, 10**5, 0.1), draw(rng, 10**5, 0.3)
+    assert reach(predicted, binning, [near, far]) == pytest.approx(0.3 * (0.1 + 0.15), rel=0.06)
+    assert reach(predicted, binning, [draw(rng, 3000)]) < 0.01  # Noise alone would be a step of 0.1.
+
+
+def test_a_long_reach_is_doubted_until_an_equally_long_one_closes():
+    rng = np.random.default_rng(31)
+    far, exact = reaching(rng, (0.8, 0.5)), draw(rng, 20_000)
+    untested, short, long = (
+        nonclosure_size(far, [Closure("v", reaching(rng, each), exact) for each in steps])
+        for steps in ([], [(0.02, 0.02)], [(0.8, 0.5)])
+    )
+    assert short == pytest.approx(untested, rel=0.15)
+    assert long < 0.5 * untested
+    assert nonclosure_size(reaching(rng, (0, 0))) < 0.05 * untested
+
+
+def test_a_fault_at_a_short_reach_grows_with_the_signal_region_s():
+    rng = np.random.default_rng(32)
+    closures = [Closure("v", reaching(rng, (0.8, 0.05)), draw(rng, 20_000, 0.06))]
+    assert (
+        nonclosure_size(reaching(rng, (0.8, 0.7)), closures) > 2 * nonclosure_size(reaching(rng, ()), closures) > 0.08
+    )

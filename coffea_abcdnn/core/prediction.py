@@ -132,12 +132,15 @@ class Prediction:
         shape: The method's way to bin any observable.
         responses: The response to each of `Samples.perturbations`, by the same key.
         systematics: The nuisance parameters that act through responses: the keys of those at −1σ and at +1σ.
+        neighbours: For each control, a sample of the data in the nearest control regions along it. The farther the
+            prediction lies from them, the more non-closure it is allowed.
     """
 
     total: Yield
     shape: Shape
     responses: Mapping[str, Response] = field(default_factory=dict)
     systematics: Mapping[Nuisance, tuple[str, str]] = field(default_factory=dict)
+    neighbours: tuple[Columns, ...] = ()
 
     def with_systematics(self, systematics: Mapping[Nuisance, tuple[str, str]]) -> "Prediction":
         """Let further nuisance parameters act through the `responses`.

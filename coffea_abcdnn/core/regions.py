@@ -144,6 +144,21 @@ class Regions:
             for (name, edges), at in zip(self.edges.items(), self.position(cell), strict=True)
         )
 
+    def neighbours(self, region: str) -> list[list[int]]:
+        """Find the control regions that a signal region is extrapolated from.
+
+        Args:
+            region: Its name.
+
+        Returns:
+            For each control that has any, the control cells that differ from one of the region's in that control
+            alone, and by the fewest bins.
+        """
+        control, signal = (np.array([self.position(c) for c in cells]) for cells in (self.control, self.signal[region]))
+        gaps = abs(control[:, None] - signal)
+        along = np.where(gaps == gaps.sum(axis=2, keepdims=True), gaps, np.inf).min(axis=1).T
+        return [np.compress(each == each.min(), self.control).tolist() for each in along if np.isfinite(each.min())]
+
     def holding_out(self, cell: int) -> "Regions":
         """Lay out a closure test.
 

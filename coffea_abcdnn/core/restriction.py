@@ -134,7 +134,8 @@ def selected_prediction(prediction: Prediction, selection: Derived, observed: Co
         key: SelectedResponse(response, selection, float(response.change(cut).values[0]))
         for key, response in prediction.responses.items()
     }
-    return Prediction(total, shape, responses).with_systematics(prediction.systematics)
+    neighbours = tuple(passing(table, selection) for table in prediction.neighbours)
+    return Prediction(total, shape, responses, neighbours=neighbours).with_systematics(prediction.systematics)
 
 
 def selected_closure(closure: Closure, selection: Derived) -> Closure:

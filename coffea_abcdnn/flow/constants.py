@@ -177,6 +177,7 @@ ROWS_FOR_EACH_EVENT = 8  # of the region: their noise adds an eighth to the vari
 PREDICTED_ROWS, CLOSURE_ROWS = 300_000, 120_000  # at least: a bin of 5% then has 0.8% of noise, and 1.3%
 LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
 ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take less storage than the nominal
+NEIGHBOUR_EVENTS = 10_000  # along each control: a step of 3% then stands clear of their noise
 VARIED_WEIGHTS = 16_000  # reweighted events that carry the variations, which are smooth
 SMALL_WEIGHT = 0.5  # of the typical weight: thinning the events below it adds under an eighth to their variance
 # A variation is amplified until it moves events by this many standard deviations, where it is still linear.

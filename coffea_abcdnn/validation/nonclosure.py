@@ -4,29 +4,33 @@ A prediction's relative error is taken to be a smooth random function s·f of th
 region's residual r then has the covariance N + s² MᵀM, where N is that of the data and of the prediction's own
 uncertainty, and M holds the histogram's shift for each term of f. That gives the size s, and the posterior mean of f.
 The signal region gets both: `nonclosure` is the same fault again, and `nonclosure_k` is a new one of the same size.
+Where the prediction names its neighbours, the new one is at least as large as its `reach` makes likely.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from coffea_abcdnn.core.binning import thinned
+from coffea_abcdnn.core.binning import quantile_binning, thinned
 from coffea_abcdnn.core.columns import Columns, Floats
 from coffea_abcdnn.core.nuisance import NONCLOSURE, YIELD_NONCLOSURE, Rate, Shift
 from coffea_abcdnn.core.prediction import Prediction, Shape, Yield
 from coffea_abcdnn.core.smooth import MODES, numbers_its_bins, smooth_modes, variables_of
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.validation.comparison import HeldOut
+from coffea_abcdnn.validation.reach import error_for_each_reach, reach
 
 __all__ = ["widened"]
 
 # A band of exactly the residual's size would cover the same fault only half of the time, and the signal region lies
 # further from the data than a held-out one. A shape's two parts add in quadrature to the yield's margin.
 _YIELD_MARGIN, _SAME_FAULT, _NEW_FAULT = 1.5, 1.2, 0.9
+_DECILES, _LEAST_SHARE = np.r_[np.arange(1, 10) / 10, 0.97], 0.01  # the bins in which a reach is measured
 _SIZES = np.r_[0, np.geomspace(1e-4, 10, 51)]
 
 
@@ -44,7 +48,7 @@ def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
         The prediction with the nuisance parameters `yield_nonclosure`, `nonclosure` and `nonclosure_0` to
         `nonclosure_5`, where they are not zero.
     """
-    if not held_out:
+    if not held_out and not prediction.neighbours:
         return prediction
     total = prediction.total
     tested = [held for held in held_out if held.has_yield]
@@ -54,14 +58,23 @@ def widened(prediction: Prediction, held_out: Sequence[HeldOut]) -> Prediction:
     if squared:
         rate = Rate.symmetric(math.copysign(_YIELD_MARGIN * math.sqrt(squared), excess))
         total = Yield(total.value, {**total.rates, YIELD_NONCLOSURE: rate})
-    shape = _Widened(prediction.shape, [held for held in held_out if held.has_shape])
+    shape = _Widened(prediction.shape, [held for held in held_out if held.has_shape], prediction.neighbours)
     return replace(prediction, total=total, shape=shape)
+
+
+class _Residual(NamedTuple):
+    """A held-out region's reach, and the curvature and the gradient of its log likelihood in the terms of f."""
+
+    reach: float
+    curvature: Floats
+    gradient: Floats
 
 
 @dataclass(frozen=True)
 class _Widened(Shape):
     shape: Shape
     held_out: Sequence[HeldOut]
+    neighbours: Sequence[Columns]
 
     def events(self) -> Columns:
         return self.shape.events()
@@ -69,12 +82,13 @@ class _Widened(Shape):
     def template(self, binning: Binning) -> Template:
         template = self.shape.template(binning)
         metric = np.divide(1, template.values, out=np.zeros(binning.size), where=template.values > 0)
-        faults = self._faults(binning, template.values)
-        worst = max(faults, key=lambda shifts: (shifts**2 @ metric).sum(), default=np.zeros((1, binning.size)))
+        worst = max(self._faults(binning, template.values), key=lambda shifts: (shifts**2 @ metric).sum())
         if (worst**2 @ metric).sum() <= 1e-18 * template.total:
             return template
         same, new = worst[0], _principal(worst[1:], metric)
-        shifts = {NONCLOSURE: same} | {NONCLOSURE.component(rank): each for rank, each in enumerate(new[:MODES])}
+        shifts = ({NONCLOSURE: same} if same.any() else {}) | {
+            NONCLOSURE.component(rank): each for rank, each in enumerate(new[:MODES])
+        }
         rest = np.square(new[MODES:]).sum(axis=0)
         return replace(
             template,
@@ -87,20 +101,30 @@ class _Widened(Shape):
     def _sample(self) -> Columns:
         return thinned(self.shape.events())
 
-    def _faults(self, binning: Binning, contents: Floats) -> Iterator[Floats]:
+    def _faults(self, binning: Binning, contents: Floats) -> list[Floats]:
         """For each held-out region, shifts of `contents`: its own fault, and then each term of a new one."""
         observable = binning.observable
         sample = self._sample if callable(observable) and numbers_its_bins(binning, self._sample) else None
-        for held in self.held_out:
-            # Real data have no column such as a mixed event's distance, so there is nothing to compare.
-            if not callable(observable) and observable not in held.closure.observed:
-                continue
-            comparison = held.compare_quantiles(observable) if sample is None else held.compare(binning)
-            variables = variables_of(sample or {}, held.sample, held.closure.observed)
-            there = smooth_modes(comparison.predicted.values, binning, sample and held.sample, variables)
-            size, mean = _fitted(*comparison.information(there))
-            here = smooth_modes(contents, binning, sample, variables)
-            yield np.vstack([_SAME_FAULT * mean @ here, _NEW_FAULT * size * here])
+        # Real data have no column such as a mixed event's distance, so there is nothing to compare.
+        tested = [held for held in self.held_out if callable(observable) or observable in held.closure.observed]
+        tables = [table for held in tested for table in (held.sample, held.closure.observed)]
+        variables = variables_of(sample or {}, *tables)
+        residuals = [_residual(held, binning, variables, numbered=sample is not None) for held in tested]
+        here, least = smooth_modes(contents, binning, sample, variables), 0.0
+        if neighbours := [table for table in self.neighbours if callable(observable) or observable in table]:
+            own = binning if sample else quantile_binning(observable, self._sample, _DECILES, _LEAST_SHARE)
+            least = error_for_each_reach(residuals) * reach(own.fill(self._sample).values, own, neighbours)
+        fits = [_fitted(each.curvature, each.gradient) for each in residuals] or [(0.0, np.zeros(len(here)))]
+        return [np.vstack([_SAME_FAULT * mean @ here, max(_NEW_FAULT * size, least) * here]) for size, mean in fits]
+
+
+def _residual(held: HeldOut, binning: Binning, variables: Sequence[str], *, numbered: bool) -> _Residual:
+    """In the `binning` itself if the observable only has `numbered` bins, and otherwise in quantiles."""
+    comparison = held.compare(binning) if numbered else held.compare_quantiles(binning.observable)
+    predicted = comparison.predicted
+    there = smooth_modes(predicted.values, binning, held.sample if numbered else None, variables)
+    own = reach(predicted.values, Binning(binning.observable, predicted.edges), held.closure.prediction.neighbours)
+    return _Residual(own, *comparison.information(there))
 
 
 def _fitted(curvature: Floats, gradient: Floats) -> tuple[float, Floats]:

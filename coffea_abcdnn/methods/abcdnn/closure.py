@@ -24,6 +24,7 @@ class ClosureTest:
         weighted: The reweighted events' shape, likewise.
         observed: Its data, less the known backgrounds.
         tests_yield: Whether its yield says anything about the signal region's.
+        neighbours: As for a `Prediction`.
     """
 
     region: str
@@ -32,6 +33,7 @@ class ClosureTest:
     weighted: Shape | None
     observed: Columns
     tests_yield: bool
+    neighbours: tuple[Columns, ...]
 
     @classmethod
     def of(cls, predictor: Predictor, inputs: Inputs, layout: ClosureLayout, share: float | None) -> "ClosureTest":
@@ -54,6 +56,7 @@ class ClosureTest:
             None if share == 0 else predictor.reweightings[region].shape(predictor.rows(region)),
             inputs.data.within(layout.regions, cells).output(inputs.columns),
             layout.tests_yield,
+            predictor.neighbours(region),
         )
 
     def contest(self) -> Contest:
@@ -64,5 +67,5 @@ class ClosureTest:
 
     def closure(self, share: float) -> Closure:
         """The test of the prediction with the reweighted events at this `share`."""
-        prediction = Prediction(self.total, blended(self.moved, self.weighted, share))
+        prediction = Prediction(self.total, blended(self.moved, self.weighted, share), neighbours=self.neighbours)
         return Closure(self.region, prediction, self.observed, self.tests_yield)

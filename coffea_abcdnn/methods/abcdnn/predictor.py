@@ -5,8 +5,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Floats, effective_size, weights
+from coffea_abcdnn.core.binning import thinned
+from coffea_abcdnn.core.columns import WEIGHT, Columns, Floats, effective_size, weights
 from coffea_abcdnn.core.prediction import Prediction, Response, Shape
+from coffea_abcdnn.core.regions import in_cells
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.fit import FitOptions
 from coffea_abcdnn.methods.abcd.classifier import CellClassifier
@@ -85,6 +87,13 @@ class Predictor:
         """Each signal region's shape from the flows."""
         return {name: self.sampler.shape(each, self.rows(name)) for name, each in self.yields.items()}
 
+    def neighbours(self, region: str) -> tuple[Columns, ...]:
+        """A signal region's `Prediction.neighbours`. Simulation knows how the controls act together, and needs none."""
+        data, grid = self.inputs.data.events, self.inputs.grid.coarse
+        table = {name: data[name] for name in (*self.inputs.columns, WEIGHT)}
+        nearest = grid.neighbours(region) if self._source == "data" else []
+        return tuple(thinned(in_cells(table, grid, cells), constants.NEIGHBOUR_EVENTS) for cells in nearest)
+
     def rows(self, region: str) -> int:
         """How many rows a signal region's prediction needs, for their noise to be small against that of its data."""
         weight = weights(self.inputs.data.events)
@@ -121,4 +130,6 @@ class Predictor:
         responses: Mapping[str, Response] = moved or weighted
         if moved and weighted:
             responses = {key: BlendedResponse(moved[key], weighted[key], share) for key in moved}
-        return Prediction(own.total, shape, responses).with_systematics(perturbations.systematics)
+        return Prediction(own.total, shape, responses, neighbours=self.neighbours(name)).with_systematics(
+            perturbations.systematics
+        )
