@@ -130,3 +130,5 @@ def main() -> None:
         app()
     except (InputError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        gc.freeze()  # And another at the exit.

@@ -15,7 +15,7 @@ from coffea_abcdnn.core.columns import Array
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.network import random_directions
 
-__all__ = ["CPU_TILE", "GPU_TILE", "as_float32", "draw_frequencies", "embedding", "phases", "runs", "tiles"]
+__all__ = ["CPU_TILE", "GPU_TILE", "as_float32", "cosines_", "draw_frequencies", "embedding", "phases", "runs", "tiles"]
 
 CPU_TILE, GPU_TILE = 2048, 32768  # events that fit a CPU's cache, and that fill a GPU
 
@@ -44,11 +44,19 @@ def phases(frequencies: Tensor, points: Tensor) -> Tensor:
     return torch.cat([points, torch.ones_like(points[..., :1, :])], -2).mT @ frequencies
 
 
+def cosines_(angles: Tensor) -> Tensor:
+    """Their cosines, in place. They are much of a training, and on some CPUs numpy's are three times as fast."""
+    if angles.device.type != "cpu":
+        return angles.cos_()
+    np.cos(angles.numpy(), out=angles.numpy())
+    return angles
+
+
 def embedding(frequencies: Tensor, points: Tensor, weights: Tensor) -> Tensor:
     """Σ w φ(y) as (..., 1, n), for the (..., 1, events) `weights` w. The other arguments are those of `phases`."""
     total = frequencies.new_zeros((*frequencies.shape[:-2], 1, frequencies.shape[-1]), dtype=torch.float64)
     for _, rows in tiles(1, points.shape[-1], points.device):
-        total += weights[..., rows] @ phases(frequencies, points[..., rows]).cos_()
+        total += weights[..., rows] @ cosines_(phases(frequencies, points[..., rows]))
     return total.float()
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from coffea_abcdnn.core.columns import effective_size
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.embedding import as_float32, embedding, phases, tiles
+from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, phases, tiles
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.network import Inputs, Network
 from coffea_abcdnn.flow.subsample import Subsample
@@ -197,16 +197,16 @@ class MMD:
         images, log_weights, derivatives = self._network.with_derivatives(parameters[:, cells], inputs)
         weights = log_weights.exp() * weights
         angles, basis = phases(self._frequencies[:, cells], images), inputs.weight_basis * weights
-        features = angles.cos()
+        sines, features = cosines_(angles - np.pi / 2), cosines_(angles)
         return _Sums(
             total=weights.sum(-1, keepdim=True),
             features=weights @ features,
-            by_flow=derivatives.mul_(weights) @ angles.sin_(),
+            by_flow=derivatives.mul_(weights) @ sines,
             by_weight=basis @ features,
             basis=basis.sum(-1, keepdim=True),
             unsigned_total=weights.abs().sum(-1, keepdim=True),
             unsigned_features=weights.abs() @ features,
-            unsigned_squares=torch.mul(features, weights.abs().mT, out=angles).mT @ features,
+            unsigned_squares=torch.mul(features, weights.abs().mT, out=sines).mT @ features,
         )
 
     def _flow_sums(
@@ -219,7 +219,7 @@ class MMD:
             own_inputs, own_weights = _tile(inputs, weights, cells, rows)
             images, log_weights = self._network(parameters[:, cells], own_inputs)
             own_weights = log_weights.exp() * own_weights
-            features[:, cells] += own_weights @ phases(frequencies[:, cells], images).cos_()
+            features[:, cells] += own_weights @ cosines_(phases(frequencies[:, cells], images))
             total[:, cells] += own_weights.sum(-1, keepdim=True)
         return features, total
 

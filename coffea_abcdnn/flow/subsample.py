@@ -19,7 +19,7 @@ from torch import Tensor
 
 from coffea_abcdnn.core.columns import effective_size
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.embedding import as_float32, embedding, phases, runs
+from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, phases, runs
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.network import Inputs, Network
 from coffea_abcdnn.flow.standardisation import Standardisation
@@ -104,7 +104,7 @@ class Source:
 
     def _calibration(self, points: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
         """The change of the `weights` of the events at z = `points` that takes their mean ψ to `wanted`."""
-        features = phases(self._frequencies, points).cos_()
+        features = cosines_(phases(self._frequencies, points))
         gap, unsigned = wanted - weights @ features, weights.abs() / weights.abs().sum(-1, keepdim=True)
         roots = unsigned.sqrt()
         features = features.sub_(unsigned @ features).mul_(roots.mT)
