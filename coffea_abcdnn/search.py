@@ -14,6 +14,7 @@ from coffea_abcdnn.fit.inputs import FitInputs
 from coffea_abcdnn.report.refitting import replacing_fit
 from coffea_abcdnn.result import CATEGORIES, Result
 from coffea_abcdnn.validation.assessment import Label
+from coffea_abcdnn.validation.verdict import VERDICTS
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -106,7 +107,7 @@ class Search:
             The contents of summary.json. Each category's own has its tests and uncertainties.
         """
         own = {name: result.summary() for name, result in self.results.items()}
-        verdict = {True: "passed", False: "failed", None: "not validated"}[self.passed]
+        verdict = VERDICTS[self.passed]
         explanation = " ".join(f"{name}: {each['validation']['explanation']}" for name, each in own.items())
         return {
             "name": self.name,

@@ -12,8 +12,9 @@ from coffea_abcdnn.core.template import Binning, Observable
 from coffea_abcdnn.validation.comparison import LEAST_EVENTS, HeldOut
 from coffea_abcdnn.validation.joint import Standardiser, classifier_test, correlation_test
 
-__all__ = ["LEVEL", "Check", "Validation", "p_text", "validate"]
+__all__ = ["LEVEL", "VERDICTS", "Check", "Validation", "p_text", "validate"]
 
+VERDICTS = {True: "passed", False: "failed", None: "not validated"}
 LEVEL = 0.05
 """How often, at most, the verdict fails a prediction that is right."""
 _IN_FIT_BINS = ("bins", "tail")
@@ -75,7 +76,7 @@ class Validation:
 
     @property
     def verdict(self) -> str:
-        return {True: "passed", False: "failed", None: "not validated"}[self.passed]
+        return VERDICTS[self.passed]
 
     @property
     def explanation(self) -> str:
