@@ -3,13 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs lowest
+.PHONY: demo test lazy lint docs lowest
 
 demo: $(VENV)/.package
 	$(BIN)/abcdnn demo -o out/demo
 
 test: $(VENV)/.tools
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The plugin's tests under dask-awkward. It needs an older dask, which a folder of its own puts ahead of .venv's.
+lazy: $(VENV)/.lazy
+	PYTHONPATH=$(abspath $(VENV))/lazy $(BIN)/python -c "import dask_awkward"
+	PYTHONPATH=$(abspath $(VENV))/lazy $(BIN)/pytest tests/test_plugin.py -W "ignore:Passing a dict to preprocess"
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -36,4 +41,9 @@ $(VENV)/.package: pyproject.toml requirements.txt
 
 $(VENV)/.tools: $(VENV)/.package
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[dev]'
+	touch $@
+
+$(VENV)/.lazy: $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/lazy \
+		dask==2025.3.0 distributed==2025.3.0 dask-awkward==2026.2.1 dask-histogram==2026.2.0
 	touch $@

@@ -23,10 +23,10 @@ FILES = 50
 
 
 def smeared_copies(folder, size):
-    events = uproot.concatenate({str(path): "Events" for path in sorted(SAMPLES.glob("data_*.root"))})
-    events = events[np.arange(size // FILES) % len(events)]
-    jets = {name.removeprefix("Jet_"): events[name] for name in events.fields if name.startswith("Jet_")}
-    for number in range(FILES):
+    sample = uproot.concatenate({str(path): "Events" for path in sorted(SAMPLES.glob("data_*.root"))})
+    for number, rows in enumerate(np.array_split(np.arange(size) % len(sample), FILES)):
+        events = sample[rows]
+        jets = {name.removeprefix("Jet_"): events[name] for name in events.fields if name.startswith("Jet_")}
         smear = np.random.default_rng(number).normal(1, 0.01, (2, len(events))).astype(np.float32)
         table = {"run": np.full(len(events), number + 1, np.uint32), "MET_pt": events.MET_pt * smear[0]}
         table |= {"event": np.arange(len(events), dtype=np.uint64)}
