@@ -25,7 +25,7 @@ def test_extended_abcd_covers_and_measures_a_signal(toys):
 @pytest.mark.parametrize("family", ["long tail", "few events"])
 def test_sparse_bins_of_extended_abcd_do_not_fake_an_excess(toys, family):
     pulls = import_module("toy_families").pulls("abcd", family, 60)
-    assert np.mean(pulls < -3) < 0.015
+    assert np.mean(pulls < -3) < 0.004
     assert 0.6 < np.mean(abs(pulls) < 1) < 0.88
 
 

@@ -168,7 +168,9 @@ class _Ways:
         factor = np.ones((len(trials), 1))
         if posterior := self.kriged.get(cell):
             total = np.exp(posterior.log_yield + (trials - self.counts) @ posterior.gradient)
-            factor = total[:, None] / nominal.sum(axis=1, keepdims=True)
+            # Beside a kinematic limit the process can run away. Its error then exceeds 1, and the formula is safer.
+            trust = 1 if lone else 1 / max(1, posterior.extrapolation) ** 2
+            factor = (total[:, None] / nominal.sum(axis=1, keepdims=True)) ** trust
         # The others still share the yield among the fine cells. A lone control has no published formula to keep.
         formulas = np.stack([nominal, textbook, alternative]) * (factor if self._refined or lone else 1)
         return np.vstack([formulas, [nominal * factor]])
