@@ -11,10 +11,11 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py") if '__name__ == "__main__"' in path.read_text())
-SCRIPTS = [name for name in SCRIPTS if not name.startswith("mixing")]
+SCRIPTS = [name for name in SCRIPTS if not name.startswith("mixing")]  # These are only imported.
 # One process for all, since the imports take most of the time.
 TRY_ALL = """
 import runpy, sys
+from pathlib import Path
 folder, *names = sys.argv[1:]
 sys.path.insert(0, folder)
 
@@ -29,6 +30,9 @@ for name in names:
         assert not stop.code, name
     else:
         raise AssertionError(f"{name} ignores --help")
+
+for path in Path(folder).glob("*.py"):
+    __import__(path.stem)
 
 import ablations
 for owner, name, _ in [*ablations.FLOWS_ALONE, *(each for patches, _ in ablations.UNDONE.values() for each in patches)]:
