@@ -77,6 +77,14 @@ def test_a_calibrated_subsample_has_a_small_part_of_a_plain_one_s_noise(negative
     assert float(left / noise) == pytest.approx(constants.UNEXPLAINED_VARIANCE, rel=0.5)
 
 
+def test_a_subsample_of_very_uneven_weights_is_spent_on_the_events_that_matter():
+    generator = np.random.default_rng(8)
+    source = events(generator.normal(size=(200_000, 2)), np.where(generator.random(200_000) < 0.02, 1, 1e-4))
+    few = Source(NETWORK, [UNCHANGED], [source], FREQUENCIES).subsample(2000, [0])
+    assert float(few.drawn) == pytest.approx(2000, rel=0.01)
+    assert few.weights.shape[-1] < 2100
+
+
 def test_the_jacobian_equals_autograd():
     source, target = np.random.default_rng(3).normal(size=(2, 500, 2))
     parameters = torch.tensor(np.random.default_rng(4).normal(size=IDENTITY.shape) * WIDTHS).float()

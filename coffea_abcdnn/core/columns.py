@@ -34,6 +34,7 @@ __all__ = [
     "scaled",
     "scramble",
     "take",
+    "thinning_chances",
     "varied_weight",
     "weighted_quantiles",
     "weights",
@@ -144,6 +145,15 @@ def effective_size(weight: Array) -> float:
     """(Σw)²/Σw²: the number of unweighted events with the same precision. Zero for no events."""
     squares = float(np.square(weight, dtype=np.float64).sum())
     return float(weight.sum(dtype=np.float64)) ** 2 / squares if squares else 0.0
+
+
+def thinning_chances(weight: Array, level: float) -> Floats:
+    """The chances to keep events, which divided into their weights raise each to `level` times the typical Σw²/Σ|w|.
+
+    Every sum keeps its expectation, and Σw² grows by less than the share `level`.
+    """
+    sizes = abs(weight).astype(np.float64)
+    return np.asarray((sizes * sizes.sum() / (level * sizes @ sizes)).clip(max=1), np.float64)
 
 
 def weighted_quantiles(values: Array, weight: Array, fractions: Array) -> Array:

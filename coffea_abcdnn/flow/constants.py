@@ -179,7 +179,9 @@ LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
 ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take less storage than the nominal
 NEIGHBOUR_EVENTS = 10_000  # along each control: a step of 3% then stands clear of their noise
 VARIED_WEIGHTS = 16_000  # reweighted events that carry the variations, which are smooth
-SMALL_WEIGHT = 0.5  # of the typical weight: thinning the events below it adds under an eighth to their variance
+SMALL_WEIGHT = (
+    0.5  # of the typical weight: the events below it are thinned, which halves the rows of a prediction of ttbar
+)
 # A variation is amplified until it moves events by this many standard deviations, where it is still linear.
 VARIATION_DISTANCE, MOST_VARIATION_GAIN = 0.12, 5.0
 

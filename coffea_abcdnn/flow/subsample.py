@@ -11,13 +11,14 @@ control variate. Only the part of a function that they cannot explain keeps the 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.core.columns import effective_size
+from coffea_abcdnn.core.columns import effective_size, thinning_chances
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, phases, runs
 from coffea_abcdnn.flow.events import Events
@@ -66,18 +67,18 @@ class Source:
             parts: Each cell's events, or one pool, in random order.
             frequencies: Each member's ω and b, as (members, 1, features + 1, n).
         """
-        self._network, self._standardisations, self._parts = network, standardisations, parts
+        self._network, self._standardisations, self._parts = network, standardisations, list(map(_evened, parts))
         self._device, sines = frequencies.device, frequencies.clone()
         sines[..., -1, :] -= np.pi / 2
         self._frequencies = torch.cat([frequencies, sines], -1)
-        self._sizes = np.array([len(part.cells) for part in parts])
+        self._sizes = np.array([len(part.cells) for part in self._parts])
+        self._efficiency = np.array([effective_size(part.weights) for part in self._parts]) / self._sizes
         self._whole = np.array([effective_size(part.weights) for part in parts])
         self._means = torch.cat([self._mean(part) for part in parts], 1)
 
     def subsample(self, events: int, starts: Sequence[float]) -> Subsample:
         """About so many effective `events` of each part. Each member's begin at its fraction `starts` of the part."""
-        efficiency = self._whole / self._sizes
-        counts = np.minimum(self._sizes, events / efficiency.clip(min=_LEAST_EFFICIENCY)).astype(int)
+        counts = np.minimum(self._sizes, events / self._efficiency.clip(min=_LEAST_EFFICIENCY)).astype(int)
         z = np.zeros((len(starts), len(counts), self._network.features, counts.max()), np.float32)
         weights = np.zeros((*z.shape[:2], 1, counts.max()))
         for member, number in np.ndindex(z.shape[:2]):
@@ -86,7 +87,7 @@ class Source:
             z[member, number, :, :count] = self._standardisations[member].forward(own.points, own.cells)
             weights[member, number, 0, :count] = own.weights / own.weights.sum(dtype=np.float64)
 
-        points, drawn = as_float32(z, self._device), counts * efficiency
+        points, drawn = as_float32(z, self._device), counts * self._efficiency
         calibrated = as_float32(weights, self._device)
         for cell in runs(len(counts), 1):
             calibrated[:, cell] += self._calibration(points[:, cell], calibrated[:, cell], self._means[:, cell])
@@ -112,3 +113,12 @@ class Source:
         covariance.diagonal(dim1=-2, dim2=-1).add_(constants.CALIBRATION_RIDGE)
         slopes = torch.cholesky_solve(gap.mT, torch.linalg.cholesky_ex(covariance).L)
         return roots * (features @ slopes).mT
+
+
+def _evened(events: Events) -> Events:
+    """With fewer of the events of small weight, which would fill a subsample and add nothing to it."""
+    chances = thinning_chances(events.weights, _LEAST_EFFICIENCY)
+    if chances.min() == 1:
+        return events
+    kept = np.flatnonzero(np.random.default_rng(0).random(len(chances)) < chances)
+    return replace(events.rows(kept), weights=events.weights[kept] / chances[kept])

@@ -6,7 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import WEIGHT, Array, Columns, Floats, concatenate, length, take, weights
+from coffea_abcdnn.core.columns import (
+    WEIGHT,
+    Array,
+    Columns,
+    Floats,
+    concatenate,
+    length,
+    take,
+    thinning_chances,
+    weights,
+)
 from coffea_abcdnn.core.covariance import eigen_variations, unseen_event_variances
 from coffea_abcdnn.core.nuisance import EXTRAPOLATION, STATISTICS, Shift
 from coffea_abcdnn.core.prediction import Shape
@@ -130,7 +140,7 @@ class Reweighting:
         table, carriers = self._with_unfitted(self._classifier.unfitted(rows)), self._rows
         if rows is not None:
             weight = weights(table)
-            chances = (abs(weight) * abs(weight).sum() / (constants.SMALL_WEIGHT * weight @ weight)).clip(max=1)
+            chances = thinning_chances(weight, constants.SMALL_WEIGHT)
             chances[: len(self._chances)] = np.maximum(chances[: len(self._chances)], self._chances)
             # With the carriers' own random numbers, all of them are kept.
             noise = np.r_[self._noise, self._generator.random(len(weight) - len(self._noise))]
