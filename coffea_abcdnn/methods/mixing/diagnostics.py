@@ -147,8 +147,13 @@ class MixingDiagnostics:
     def remarks(self) -> list[str]:
         """What a reader of the yields must know."""
         remarks = [
-            f"{each.share:.0%} of the signal {name} in the signal region survives mixing and would raise the "
-            "prediction. Its template in the fit is net of that, bin by bin."
+            (
+                f"{each.share:.0%} of the signal {name} in the signal region survives mixing and would raise the "
+                "prediction."
+                if each.share >= 0
+                else f"The signal {name} would lower the prediction by {-each.share:.0%} of its yield in the signal region."
+            )
+            + " Its template in the fit is net of that, bin by bin."
             for name, each in self.survival.items()
         ] or ["Part of a signal can survive mixing. Add a sample with `role: signal` to measure how much."]
         if self.pulls.alpha > 1:
