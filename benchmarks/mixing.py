@@ -11,7 +11,6 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import itertools
-import sys
 import time
 import tracemalloc
 from importlib.util import find_spec
@@ -179,6 +178,5 @@ def replicas():
 
 
 if __name__ == "__main__":
-    print(f"On {scorer.SAMPLES}.")
-    for part in sys.argv[1:] or ("bias", "speed", "sizes", "replicas"):
-        {"bias": bias, "speed": speed, "sizes": sizes, "replicas": replicas}[part]()
+    for study in scorer.chosen_studies(__doc__, bias, speed, sizes, replicas):
+        study()

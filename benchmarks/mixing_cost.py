@@ -15,7 +15,6 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import logging
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -23,16 +22,16 @@ from pathlib import Path
 import awkward as ak
 import numpy as np
 import yaml
-from cases import DATA, ROOT, run_command
+from cases import DATA, FULL, ROOT, megabytes, run_command
 from coffea import processor
 from coffea.analysis_tools import Weights
 from coffea.nanoevents import NanoAODSchema, NanoEventsFactory
-from mixing_scorer import HH4b
+from mixing_scorer import HH4b, chosen_studies
 
 from coffea_abcdnn import Binning, Collector, Hemispheres, Result, estimate_mixing, run
 
 NanoAODSchema.warn_missing_crossrefs = False
-FOLDERS = {"slices": ROOT / "data"} | ({"full": DATA} if DATA != ROOT / "data" else {})
+FOLDERS = {"slices": ROOT / "data"} | ({"full": DATA} if FULL else {})
 WINDOWS = {"HH": {"m1": [110, 150], "m2": [100, 140]}, "ZZ": {"m1": "75 <= m1 < 105", "m2": [70, 100]}}
 SYSTEMATICS = {f"rate{at}": {"rate": "2%"} for at in range(6)} | {f"jes{at}": {"shift": True} for at in range(4)}
 WEIGHTS = 10
@@ -63,10 +62,6 @@ def timed(function, *arguments):
     start = time.process_time()
     function(*arguments)
     return time.process_time() - start
-
-
-def megabytes(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
 def through_function(config):
@@ -152,8 +147,8 @@ def systematics(scratch):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    STUDIES = {each.__name__: each for each in (interfaces, features, systematics)}
+    STUDIES = chosen_studies(__doc__, interfaces, features, systematics, samples="fourb, as each row says")
     with tempfile.TemporaryDirectory() as temporary:
         run(example(ROOT / "data"), Path(temporary, "imports"))
-        for study in sys.argv[1:] or STUDIES:
-            STUDIES[study](Path(temporary))
+        for study in STUDIES:
+            study(Path(temporary))

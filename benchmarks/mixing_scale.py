@@ -7,7 +7,6 @@ WORKERSxSHARE of the events. The table gives wall seconds and, in brackets, the 
 This process is the client, so its memory is the peak over the runs so far.
 """
 
-import argparse
 import logging
 import os
 import resource
@@ -20,7 +19,7 @@ import awkward as ak
 import numpy as np
 import uproot
 import yaml
-from cases import DATA, ROOT
+from cases import DATA, FULL, ROOT, announce, parser
 from facility import facility
 
 from coffea_abcdnn import run, storage
@@ -81,11 +80,12 @@ def timed(site, config):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--events", type=int, default=5_000_000)
-    parser.add_argument("--replicas", type=int, default=5)
-    parser.add_argument("--runs", nargs="+", default=["2x1", "2x0.1", "1x1"])
-    options = parser.parse_args()
+    arguments = parser(__doc__)
+    arguments.add_argument("--events", type=int, default=5_000_000)
+    arguments.add_argument("--replicas", type=int, default=5)
+    arguments.add_argument("--runs", nargs="+", default=["2x1", "2x0.1", "1x1"])
+    options = arguments.parse_args()
+    announce(f"smeared copies of {'the full-size' if FULL else 'the slice of'} qcd_4tag")
     config = yaml.safe_load((ROOT / "configs" / "hh4b.yaml").read_text())
     config["processor"] = f"{ROOT}/processors/hh4b.py:HH4b"
     config["method"]["replicas"] = options.replicas

@@ -1,12 +1,12 @@
 """The four-b samples, their analysis, and the measures by which the mixing benchmarks judge a prediction."""
 
-import itertools
 import sys
 
 import awkward as ak
 import numpy as np
+import scoring
 import uproot
-from cases import DATA, ROOT
+from cases import DATA, FULL, ROOT, announce, parser, print_row
 from scipy.optimize import brentq
 
 from coffea_abcdnn import Hemispheres
@@ -14,13 +14,11 @@ from coffea_abcdnn import Hemispheres
 sys.path.append(str(ROOT / "processors"))
 from hh4b import MEDIUM, HH4b
 
-FULL = DATA != ROOT / "data"
-SAMPLES = "the full samples" if FULL else "the slices in data/"
+SAMPLES = "the full-size fourb samples" if FULL else "the slices of fourb in data/"
 WINDOW = {"m1": [90, 150], "m2": [80, 140]}
 SHAPES = ("m4j", "pt1", "pt4", "pt4j")
 LIKENESS_EDGES = [0, 0.02, 0.05, *np.arange(1, 11) / 10]
 _PEAK = {"m4j": (430, 50), "m1": (122, 18), "m2": (110, 18)}  # where the signal is, and how wide
-_CUTS = [*np.linspace(0.05, 0.95, 19), 0.99]
 
 
 def read(name):
@@ -70,24 +68,9 @@ def in_window(jets):
 
 
 def shape_error(predicted, true, names, *, ratios=True):
-    """The RMS of predicted / true − 1 at equal totals, less the truth's own noise.
-
-    It is taken over the columns in `names` and, with `ratios`, the ratio of each two. Each has the truth's 5% quantiles
-    as bins, and the top 1% as one more. Either table may have a `weight`.
-    """
-    pairs = [(name, None) for name in names] + list(itertools.combinations(names, 2) if ratios else ())
-    shares = [np.asarray(each.get("weight", np.ones(len(each[names[0]]))), float) for each in (predicted, true)]
-    guessed, known = (each / each.sum() for each in shares)
-    squares = []
-    for top, bottom in pairs:
-        guess, truth = (np.asarray(t[top], float) / (t[bottom] if bottom else 1) for t in (predicted, true))
-        cuts = np.unique(np.quantile(truth, _CUTS, weights=known, method="inverted_cdf"))
-        found, wanted, noise = (
-            np.bincount(np.searchsorted(cuts, values), weight, len(cuts) + 1)
-            for values, weight in ((guess, guessed), (truth, known), (truth, known**2))
-        )
-        squares.append(np.mean(((found - wanted) ** 2 - noise * (1 - wanted)) / wanted**2))
-    return float(np.sqrt(max(np.mean(squares), 0)))
+    """`scoring.shape_error` over the columns in `names` and, with `ratios`, the ratio of each two."""
+    table = {name: true[name] for name in names} | {"weight": true.get("weight", np.ones(len(true[names[0]])))}
+    return scoring.shape_error(scoring.true_histograms(table)[: None if ratios else len(names)], predicted)
 
 
 def ideal_limit(signal, background):
@@ -100,4 +83,15 @@ def ideal_limit(signal, background):
 
 
 def row(*labels, values):
-    print("|", " | ".join([*map(str, labels), *(f"{value:.3f}" for value in values)]), "|", flush=True)
+    print_row(*map(str, labels), *(f"{value:.3f}" for value in values))
+
+
+def chosen_studies(description, *studies, samples=SAMPLES):
+    """Those of the functions that the command line names, or all."""
+    options, known = parser(description), {each.__name__: each for each in studies}
+    options.add_argument("studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(known)}; by default all")
+    names = options.parse_args().studies or list(known)
+    if unknown := [name for name in names if name not in known]:
+        options.error(f"there is no study {unknown[0]!r}")
+    announce(samples)
+    return [known[name] for name in names]

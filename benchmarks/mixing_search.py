@@ -15,7 +15,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import json
 import logging
-import sys
 import tempfile
 from pathlib import Path
 
@@ -172,7 +171,5 @@ def madgraph():
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    STUDIES = {each.__name__: each for each in (parts, variants, pulls, planted, madgraph)}
-    print(f"On {scorer.SAMPLES}.")
-    for name in sys.argv[1:] or STUDIES:
-        STUDIES[name]()
+    for study in scorer.chosen_studies(__doc__, parts, variants, pulls, planted, madgraph):
+        study()

@@ -11,7 +11,6 @@ import pytest
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py") if '__name__ == "__main__"' in path.read_text())
-SCRIPTS = [name for name in SCRIPTS if not name.startswith("mixing")]  # These are only imported.
 # One process for all, since the imports take most of the time.
 TRY_ALL = """
 import runpy, sys

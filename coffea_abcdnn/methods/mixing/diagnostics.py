@@ -151,7 +151,7 @@ class MixingDiagnostics:
                 f"{each.share:.0%} of the signal {name} in the signal region survives mixing and would raise the "
                 "prediction."
                 if each.share >= 0
-                else f"The signal {name} would lower the prediction by {-each.share:.0%} of its yield in the signal region."
+                else f"The signal {name} would lower the prediction by {-each.share:.0%} of its own yield."
             )
             + " Its template in the fit is net of that, bin by bin."
             for name, each in self.survival.items()
