@@ -176,8 +176,8 @@ class Result(Assessment):
         """Bin the prediction. Underflow and overflow fold into the outer bins.
 
         Args:
-            observable: The name of a column or of one of the config's observables, a function of the columns, or a
-                `Binning`.
+            observable: The name of a column or of one of the config's observables, a formula of those, a function of
+                the columns, or a `Binning`.
             axis: A `hist` axis, the bin edges, a number of bins, or None for the run's own or to choose them.
             region: The signal region, if there are several.
             era: One era, or None for all together.
@@ -215,8 +215,7 @@ class Result(Assessment):
         Returns:
             The result for the events that pass. Its closure tests are made within the same cut.
         """
-        derived = (each.observable for each in self.binnings.values() if isinstance(each.observable, Derived))
-        selection = Derived.selection(cut, derived)
+        selection = Derived.selection(cut, self._derived)
         estimate = replace(
             self.estimate,
             predictions={
@@ -308,6 +307,10 @@ class Result(Assessment):
         own = dict.fromkeys(self.predictions, self.binnings[self.observable])
         return self.stored_channels or self._channels_in(own)
 
+    @property
+    def _derived(self) -> list[Derived]:
+        return [each.observable for each in self.binnings.values() if isinstance(each.observable, Derived)]
+
     def _channels_in(self, binnings: Mapping[str, Binning]) -> tuple[Channel, ...]:
         return tuple(
             channel
@@ -327,7 +330,11 @@ class Result(Assessment):
         own = self.binnings.get(observable) if isinstance(observable, str) else None
         if own is not None and axis is None:
             return own
-        return self.predictions[region].binning(observable if own is None else own.observable, axis)
+        prediction = self.predictions[region]
+        if own is None and isinstance(observable, str) and not observable.isidentifier():
+            is_column = observable in prediction.shape.events()
+            observable = observable if is_column else Derived.of(observable, self._derived)
+        return prediction.binning(observable if own is None else own.observable, axis)
 
     def _template(self, region: str, binning: Binning) -> Template:
         own = self.binnings.get(binning.name)

@@ -169,6 +169,15 @@ def test_a_selection_predicts_fits_and_validates_the_events_that_pass(tmp_path, 
         whole.select("x + 1")
 
 
+def test_two_cuts_in_turn_have_the_error_of_one_and_a_formula_is_an_observable(tmp_path, config):
+    result = run(config | {"observables": {"z": "x + y"}}, tmp_path / "out")
+    chained, joined = result.select("y > 2").select("x > 40"), result.select("y > 2 and x > 40")
+    errors = [each.total.relative_errors["selection_stat"] for each in (chained, joined)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.2)
+    by_formula, by_hand = (result.hist(each, [0, 30, 50, 200]) for each in ("z / 2", lambda t: (t["x"] + t["y"]) / 2))
+    np.testing.assert_allclose(by_formula.values(), by_hand.values())
+
+
 def test_an_observable_that_fails_its_own_test_does_not_borrow_the_runs_verdict(tmp_path):
     comb = (TABLE["nj"] == 8) & (TABLE["nb"] == 3)
     table = TABLE | {"x": np.where(comb, np.round(TABLE["x"]), TABLE["x"]).astype("f4")}

@@ -8,7 +8,7 @@ import pyhf
 import pytest
 import uproot
 from coffea.analysis_tools import Weights
-from flat_files import config_for, in_signal_region, read_parquet, rows, write
+from flat_files import config_for, in_signal_region, read_parquet, rows, toy_table, write
 
 from coffea_abcdnn import InputError, Result, Search, combine, extract, limits, measure, run
 from coffea_abcdnn.report.limits import write_limits
@@ -380,3 +380,13 @@ def test_a_region_of_ones_own_and_a_closure_on_simulation(tmp_path):
     assert result.total.error > 0.15 * result.total.value
     with pytest.raises(InputError, match="which is blind"):
         run(search(samples, validation={"regions": {"mine": {"nb": 3}}}), tmp_path / "out")
+
+
+def test_a_scan_runs_in_the_order_of_its_numbers(tmp_path):
+    for mass in (1100, 1400, 500, 900):
+        write(tmp_path / f"x_M{mass}.root", toy_table(300, seed=mass))
+    config = config_for(write(tmp_path / "data.root", toy_table()))
+    config["samples"]["x"] = {"files": str(tmp_path / "x_M*.root"), "role": "signal", "scale": 1, "scan": True}
+    result = run(config, tmp_path / "out")
+    assert result.shown_signals == ("x_M500", "x_M1100", "x_M1400")
+    assert any(remark.startswith("The prediction absorbs") for remark in result.remarks)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,16 @@ class Derived:
     is_cut: bool = False
 
     @classmethod
+    def of(cls, formula: str, known: Iterable["Derived"] = ()) -> "Derived":
+        """An observable from a `formula`, which may use the `known` ones."""
+        return cls(formula, formula, tuple(each for each in known if each.name in Expression(formula).names))
+
+    @classmethod
     def selection(cls, cut: str | Callable[[Columns], Any], known: Iterable["Derived"] = ()) -> "Derived":
         """A cut, from a formula that may use the `known` observables, or from a function."""
         if not isinstance(cut, str):
             return cls("the selection", function=cut, is_cut=True)
-        return cls(cut, cut, tuple(each for each in known if each.name in Expression(cut).names), is_cut=True)
+        return replace(cls.of(cut, known), is_cut=True)
 
     def __call__(self, table: Columns) -> Array:
         if self.axes:

@@ -48,6 +48,9 @@ class Yield:
     value: float
     rates: Mapping[Nuisance, Rate] = field(default_factory=dict)
 
+    def __repr__(self) -> str:
+        return f"<Yield {self.value:.6g} ± {self.error:.3g}>"
+
     @property
     def relative_errors(self) -> dict[str, float]:
         """The signed relative error from each nuisance parameter, by its name."""

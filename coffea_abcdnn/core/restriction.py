@@ -127,7 +127,8 @@ def selected_prediction(prediction: Prediction, selection: Derived, observed: Co
     for source, square in squares.items():
         if square > 0:
             scope = Nuisance(f"selection_{source}", source, "channel" if source == "stat" else "region")
-            rates[scope] = Rate.symmetric(math.sqrt(square))
+            earlier_cut = rates.get(scope, Rate(1, 1)).relative
+            rates[scope] = Rate.symmetric(math.sqrt(square + earlier_cut**2))
     total = Yield(prediction.total.value * whole.values[0] / whole.total, rates)
     shape = SelectedShape(prediction.shape, selection, passing(prediction.shape.events(), selection), observed)
     responses = {

@@ -33,7 +33,8 @@ def scan_datasets(files: Sequence[ListedFile]) -> dict[str, tuple[list[ListedFil
     names += [[path.parts[-depth] for path in firsts] for depth in range(2, min(len(p.parts) for p in firsts))]
     for each in names:
         if len(set(each)) == len(groups):
-            return {name: (group, {}) for name, group in zip(each, groups, strict=True)}
+            named = dict(zip(each, groups, strict=True))
+            return {name: (named[name], {}) for name in sorted(named, key=_by_number)}
     raise InputError(
         f"`scan` needs one file or folder for each signal, but several are {paths[0].name}. Use a fileset."
     )
@@ -69,6 +70,11 @@ def check_one_mass(sample: str, datasets: Mapping[str, object]) -> None:
         raise InputError(
             f"The signal {sample!r} holds several masses. Set `scan: true`, or a `hypothesis` to add them up."
         )
+
+
+def _by_number(name: str) -> list[str | int]:
+    """A key that puts M500 before M1100."""
+    return [int(part) if rank % 2 else part for rank, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _are_jobs(stems: Iterable[str]) -> bool:

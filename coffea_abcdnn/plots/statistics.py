@@ -46,6 +46,7 @@ def post_fit(review: "Review", channel: str | None = None, *, log: bool | None =
     else:
         figure, stacks = ratio_panels(len(names))
     with_signal = "Fit with signal" if review.injected is None else f"With signal, μ = {review.injected:.3g}"
+    shown: list[str] = []
     for name, pads in zip(names, stacks, strict=True):
         fitted = review.channels[name]
         edges = (binning := fitted.axis.binning).edges
@@ -58,7 +59,8 @@ def post_fit(review: "Review", channel: str | None = None, *, log: bool | None =
         if fitted.data is not None:
             panel.points(Template(edges, fitted.data, fitted.data), "Data", "bkg.")
         title = f"{name}, post-fit" + " (Asimov)" * (fitted.data is None)
-        panel.finish(binning, title, with_legend=name == names[0], inside=alone)
+        panel.finish(binning, title, with_legend=[top, *others] != shown, inside=alone)
+        shown = [top, *others]  # A colour goes by rank, so a legend holds only while the order does.
     label = review.measurement.about.label  # its luminosity is that of all eras together
     return headed(figure, label if len(names) == len(review.channels) else replace(label, luminosity=None))
 

@@ -11,7 +11,7 @@ from coffea_abcdnn.core.errors import InputError, suggest
 from coffea_abcdnn.core.nuisance import Nuisance, Rate, normalisation
 from coffea_abcdnn.core.prediction import Estimate, Prediction, Yield
 from coffea_abcdnn.core.regions import Regions
-from coffea_abcdnn.core.samples import Background, Samples
+from coffea_abcdnn.core.samples import Background, Samples, signal_key
 from coffea_abcdnn.core.template import Binning, Template
 from coffea_abcdnn.core.variations import Variations
 from coffea_abcdnn.methods.basis_fit import BasisFit
@@ -24,6 +24,7 @@ from coffea_abcdnn.validation.verdict import Validation, validate
 __all__ = ["Assessment", "Findings", "Label", "SignalRegion", "region_title"]
 
 _MOST_BEYOND = 0.25  # the share of a signal in the overflow that is worth a remark
+_MOST_ABSORBED = 0.1  # likewise, the share that the prediction takes in
 
 
 def region_title(name: str) -> str:
@@ -200,7 +201,9 @@ class Assessment:
         ]
         if shares:
             share, name, label = max(shares)
-            remarks.append(f"Where a signal peaks, its contamination reaches {share:.2%}: {name} in {label}.")
+            percent = f"{share:.{0 if share >= 0.1 else 2}%}"
+            remarks.append(f"Where a signal peaks, its contamination reaches {percent}: {name} in {label}.")
+            remarks += self._absorption()
         binning, beyond = self.binnings[self.observable], []
         for name, events in (each for region in self.signal_regions.values() for each in region.signals.items()):
             if length(events):
@@ -213,6 +216,21 @@ class Assessment:
                 "Give `bins` that reach it if the prediction has events there."
             )
         return remarks
+
+    def _absorption(self) -> list[str]:
+        """A remark on the signal of which the control regions put the largest share into the prediction."""
+        shares = [
+            (response.total / total, name)
+            for region, prediction in self.estimate.predictions.items()
+            for name, events in self.signal_regions[region].signals.items()
+            if (response := prediction.responses.get(signal_key(name))) and (total := weights(events).sum()) > 0
+        ]
+        share, name = max(shares, default=(0, ""))
+        remark = (
+            f"The prediction absorbs {share:.0%} of the signal {name}. The fit's template is net of that, so the limit "
+            "is weaker than the yields suggest. Control regions with less of that signal would improve it."
+        )
+        return [remark] * bool(share > _MOST_ABSORBED)
 
     def region_name(self, region: str | None) -> str:
         """Check a signal region's name.

@@ -82,8 +82,8 @@ class Validation:
     def explanation(self) -> str:
         if not self.checks:
             return (
-                "No region could be held out, so nothing tests the method's assumption and the uncertainty "
-                "holds no non-closure. Add a control or validation region."
+                "No region could be held out, so nothing tests the method's assumption, and no measured "
+                "non-closure is in the uncertainty. Add a control or validation region."
             )
         tests = f"{len(self.checks)} tests" if len(self.checks) > 1 else "1 test"
         overall = f"overall p-value {p_text(self.p_value or 0)}"
@@ -96,7 +96,7 @@ class Validation:
         more = f" and {len(subjects) - 3} more" if len(subjects) > 3 else ""
         return (
             f"The held-out data differ from their prediction in: {', '.join(subjects[:3])}{more} ({tests}, {overall}). "
-            f"The uncertainty of every observable that shows the difference is widened to cover it.{caveat}"
+            f"An observable's uncertainty is widened only if its own histogram shows the difference.{caveat}"
         )
 
 
