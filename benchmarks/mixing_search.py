@@ -112,13 +112,13 @@ def pulls():
 
 
 def scored():
-    """The example's `process`, with a score that is trained once on other events than the data."""
+    """The example's `process`, with a score that is trained once, on neither the data nor the recipients."""
     from sklearn.ensemble import HistGradientBoostingClassifier
 
     def inputs(table):
         return np.transpose(list(table.values()))
 
-    training = [inputs(scorer.HH4b().process(ak.Array({"Jet": each}))) for each in (THREE[:20_000], SIGNAL)]
+    training = [inputs(scorer.HH4b().process(ak.Array({"Jet": each}))) for each in (scorer.read("qcd_loose"), SIGNAL)]
     model = HistGradientBoostingClassifier(max_iter=30, max_leaf_nodes=12, class_weight="balanced", random_state=0)
     model.fit(np.concatenate(training), np.repeat([0, 1], [len(each) for each in training]))
 
