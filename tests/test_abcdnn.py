@@ -13,6 +13,7 @@ from coffea_abcdnn.core.regions import Regions
 from coffea_abcdnn.core.samples import Background, Samples
 from coffea_abcdnn.core.template import Binning
 from coffea_abcdnn.flow import constants
+from coffea_abcdnn.methods.abcd.estimate import estimate_abcd
 from coffea_abcdnn.methods.abcdnn import estimate as abcdnn
 from coffea_abcdnn.methods.abcdnn.estimate import estimate_abcdnn
 
@@ -376,3 +377,18 @@ def test_constant_and_duplicated_features_do_no_harm(predict):
     assert (events["flat"] == 2.5).all()
     np.testing.assert_array_equal(events["same"], events["x"])
     assert shape_error(events, truth_of(jets, GRID), ["x"]) < 0.12
+
+
+@pytest.mark.parametrize("method", ["abcd", "abcdnn"])
+def test_a_region_that_cannot_be_held_out_does_not_stop_the_run(method):
+    """Without the open bin, the density never falls, so nothing says how far that bin goes."""
+    generator = np.random.default_rng(26)
+    data = {"mass": generator.normal(0, 1, 6000), "x": generator.normal(size=6000)}
+    regions = Regions.grid({"mass": [-2, -1.6, -1.2, -0.9, -0.6]}, {"signal": {"mass": -0.9}})
+    if method == "abcd":
+        found = estimate_abcd(Samples(data), regions, {"x": Binning("x", [-3, 0, 3])})
+    else:
+        found, _ = estimate_abcdnn(Samples(data), regions, ["x"], members=1)
+    assert len(found.closures) < len(abcdnn.held_out(regions))
+    total = found.predictions["signal"].total
+    assert total.value == pytest.approx((regions.cells(data) == 3).sum(), abs=2 * total.error)

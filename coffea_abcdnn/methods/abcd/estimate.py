@@ -1,6 +1,7 @@
 """`method: abcd`: the extended ABCD formula in each bin of an observable."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from coffea_abcdnn.flow import constants
 from coffea_abcdnn.methods.abcd.classifier import CellClassifier
 from coffea_abcdnn.methods.abcd.controls import ControlValues
 from coffea_abcdnn.methods.abcd.correlation import has_plain_formula, with_correlation
-from coffea_abcdnn.methods.abcd.normalisation import Normalisation, normalise
+from coffea_abcdnn.methods.abcd.normalisation import Normalisation, UndeterminedYield, normalise
 from coffea_abcdnn.methods.abcd.randomness import assign
 from coffea_abcdnn.methods.abcd.refinement import RefinedGrid
 from coffea_abcdnn.methods.abcd.shape import AbcdResponse, AbcdShape
@@ -51,8 +52,9 @@ def estimate_abcd(samples: Samples, regions: Regions, binnings: Mapping[str, Bin
     closures = []
     for layout, tests_yield in held_out(regions):
         [(label, cells)] = layout.signal.items()
-        prediction = predict_by_bin(target.within(layout, layout.control), layout, binnings)[label]
-        closures.append(Closure(label, prediction, target.within(layout, cells).output(columns), tests_yield))
+        with suppress(UndeterminedYield):
+            prediction = predict_by_bin(target.within(layout, layout.control), layout, binnings)[label]
+            closures.append(Closure(label, prediction, target.within(layout, cells).output(columns), tests_yield))
 
     grid = RefinedGrid.choose(regions, target.events)
     yields = normalise(target, grid, refined=False, perturbations=samples.perturbations)

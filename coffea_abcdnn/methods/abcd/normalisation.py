@@ -21,12 +21,16 @@ from coffea_abcdnn.methods.abcd.target import Target
 from coffea_abcdnn.methods.abcd.window import through_window
 from coffea_abcdnn.methods.abcd.yields import Extrapolation
 
-__all__ = ["Normalisation", "cell_sums", "normalise"]
+__all__ = ["Normalisation", "UndeterminedYield", "cell_sums", "normalise"]
 
 _STEP = 1e-3  # of a standard deviation, for derivatives
 _KRIGED = 3  # the Gaussian process' place among the ways
 _LARGEST_ERROR = 3.0  # on ln N: a yield that is known no better is as good as free
 _OF_CORRECTION = 0.1  # the share of its distance from the published formula that is also an error
+
+
+class UndeterminedYield(InputError):
+    """The counts give no yield. A control region that meets this cannot be held out, and is passed over."""
 
 
 @dataclass(frozen=True)
@@ -159,7 +163,7 @@ class _Ways:
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             textbook, alternative = both = np.stack([ways.textbook(fine), ways.alternative(fine)])
         if not (np.isfinite(both) & (both > 0)).all():
-            raise InputError(
+            raise UndeterminedYield(
                 f"The yield of {self.grid.coarse.label(cell)} is undetermined: the counts do not fall toward this open "
                 "bin, or a background's normalisation error could empty a control region."
             )

@@ -135,7 +135,8 @@ def _lone_scale(regions: Regions, axis: int, data: Columns) -> Scale:
     bins = sorted_bins(edges, data[name])
     near = sorted(seen - {len(edges) - 1}, key=lambda index: abs(index - np.array(blind)).min())[:4]
     ends = edges[blind[0]], (*edges, np.inf)[blind[-1] + 1]
-    return smoothest([bins[index] for index in sorted(near) if len(bins[index])], ends)
+    places = [*edges[1:], *(value for values in bins if len(values) for value in np.quantile(values, [0.1, 0.9]))]
+    return smoothest([bins[index] for index in sorted(near) if len(bins[index])], ends, places)
 
 
 def _controls(regions: Regions, table: Columns, cells: Sequence[int]) -> Columns:

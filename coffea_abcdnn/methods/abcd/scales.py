@@ -18,6 +18,7 @@ _LINKS = 6  # on each side: more than any chain has
 _LARGEST, _FINEST = 1e30, 1e-4  # the values and the relative range that float32 still holds
 _WORST_MISFIT = 30  # over the best one, for a scale that is chosen because the density falls on it
 _OPEN_END = 9.0  # the χ² that a scale must gain to put a blind bin's edge at infinity
+_FARTHEST = 10  # times the judged range: a scale that stretches the whole grid further must gain χ² too
 _PARTS = 6  # of a bin, in which the density is judged
 
 
@@ -64,12 +65,13 @@ def quantile_cuts(ordered: Array, parts: int) -> Floats:
     return np.asarray(cuts[cuts > ordered[0]], np.float64)
 
 
-def smoothest(bins: Sequence[Array], blind: tuple[float, float]) -> Scale:
+def smoothest(bins: Sequence[Array], blind: tuple[float, float], places: Sequence[float]) -> Scale:
     """The scale on which ln(density) is the nearest to a parabola.
 
     Args:
         bins: The sorted values of each bin that is to be judged, in rising order.
         blind: The outer edges of the blind bins. Where a scale puts one at infinity, the density should fall that way.
+        places: The grid's other edges and typical values, which the scale must not stretch out of all proportion.
 
     Returns:
         The scale.
@@ -92,8 +94,10 @@ def smoothest(bins: Sequence[Array], blind: tuple[float, float]) -> Scale:
         fitted = powers @ np.linalg.lstsq(powers * weight[:, None], logs * weight)[0]
         rises = fitted[[0, -1]] >= fitted[len(fitted) // 2]
         endless, misfit = np.isinf(scale(blind)), np.square((fitted - logs) * weight).sum()
-        return bool((rises & endless).any()), float(misfit + _OPEN_END * endless.sum())
+        reach = np.ptp(np.r_[low[0], high[-1], scale(places)]) / (high[-1] - low[0])
+        stretch = max(0.0, np.log(reach / _FARTHEST))
+        return bool((rises & endless).any()), float(misfit + _OPEN_END * (endless.sum() + stretch**2))
 
-    found = {scale: judged(scale) for scale in chain(lows[0], highs[-1])}
+    found = {scale: judged(scale) for scale in chain(min(lows[0], *places), max(highs[-1], *places))}
     worst = _WORST_MISFIT * (min(misfit for _, misfit in found.values()) + len(counts))
     return min((scale for scale, (_, misfit) in found.items() if misfit <= worst), key=found.__getitem__)

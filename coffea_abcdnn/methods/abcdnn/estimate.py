@@ -1,6 +1,7 @@
 """`method: abcdnn` (arXiv:2008.03636): a flow for the shape, and extended ABCD for the yield."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -16,6 +17,7 @@ from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.fit import FitOptions, check_distance
 from coffea_abcdnn.flow.preprocessor import Bounds
 from coffea_abcdnn.flow.schedule import MapLike, choose_device
+from coffea_abcdnn.methods.abcd.normalisation import UndeterminedYield
 from coffea_abcdnn.methods.abcd.stencil import held_out
 from coffea_abcdnn.methods.abcdnn.chain import fit_chain, report_part
 from coffea_abcdnn.methods.abcdnn.closure import ClosureTest
@@ -113,15 +115,11 @@ def _estimate(
     real = predictor(inputs, nominal, Perturbations.of(samples, inputs), rows=constants.PREDICTED_ROWS)
 
     share = _fixed_share(real, source, transform)
-    tests = [
-        ClosureTest.of(
-            predictor(inputs.within(each.regions), own, Perturbations(), rows=constants.CLOSURE_ROWS),
-            inputs,
-            each,
-            share,
-        )
-        for each, own in zip(layouts, others, strict=True)
-    ]
+    tests = []
+    for layout, own in zip(layouts, others, strict=True):
+        with suppress(UndeterminedYield):
+            blind = partial(predictor, inputs.within(layout.regions), rows=constants.CLOSURE_ROWS)
+            tests.append(ClosureTest.of(blind(own, Perturbations()), inputs, layout, share))
     if share is None:
         share = real.overlap * stacked_share([test.contest() for test in tests], inputs.features)
         share *= share >= constants.LEAST_SHARE
