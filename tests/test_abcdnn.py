@@ -309,9 +309,10 @@ def test_events_beyond_those_that_the_density_ratio_is_fitted_to_are_weighted_to
 
 
 def test_a_large_region_gets_rows_in_proportion_each_from_its_own_source_event(predict, monkeypatch):
-    monkeypatch.setattr(constants, "PREDICTED_ROWS", 1000)
+    monkeypatch.setattr(constants, "PREDICTED_ROWS", 5000)
+    monkeypatch.setattr(constants, "LARGE_REGION", 1000)
     prediction = predict(jets(np.random.default_rng(25), SIZE) | {"event": np.arange(SIZE)}, transform="morph")
-    assert len(np.unique(prediction.events()["event"])) == pytest.approx(8 * prediction.total.value, abs=2)
+    assert len(np.unique(prediction.events()["event"])) == pytest.approx(5 * prediction.total.value, abs=2)
 
 
 def test_a_bin_beyond_the_last_event_has_an_error(predict):

@@ -173,10 +173,11 @@ LEAST_SHARE = 0.02  # below it the reweighted events change less than their rows
 
 EVEN_CELL_SHARE = 0.2  # of the rows, sent evenly to a signal region's cells: its rare cells fill the tails
 MEMBERS = 4  # by default: more change the shape error of ttbar by under 0.2%
-ROWS_FOR_EACH_EVENT = 8  # of the region: their noise adds an eighth to the variance of its data
 PREDICTED_ROWS, CLOSURE_ROWS = 300_000, 120_000  # at least: a bin of 5% then has 0.8% of noise, and 1.3%
+LARGE_REGION = 60_000  # events. Beyond it the rows grow in proportion, so a prediction has five for each event.
 LEAST_MEMBER_ROWS = 10_000  # so that each member's cells can be normalised
 ROWS_FOR_EACH_VARIED_ROW = 25  # so that the 48 variations take less storage than the nominal
+MOST_VARIED_ROWS = 30_000  # a large sample's variations move few events across an edge, so their noise falls anyway
 NEIGHBOUR_EVENTS = 10_000  # along each control: a step of 3% then stands clear of their noise
 VARIED_WEIGHTS = 16_000  # reweighted events that carry the variations, which are smooth
 SMALL_WEIGHT = (

@@ -29,7 +29,7 @@ class Events:
     def of(cls, table: Columns, features: Sequence[str], grid: Regions) -> "Events":
         """The columns `features` of a `table`, with each event's weight and its cell of `grid`."""
         points = np.stack([table[name] for name in features], axis=1)
-        return cls(points, weights(table).astype(np.float32), grid.cells(table))
+        return cls(points, weights(table).astype(np.float32), grid.cells(table).astype(np.int32))
 
     def rows(self, rows: Array | slice) -> "Events":
         """The events at these positions."""

@@ -10,7 +10,7 @@ L Lᵀ, which gives the residual r = L⁻¹ (μ − μ(θ)). In χ² = |r|² the
 meaning beside it. Every tensor's first two axes run over the members and the cells.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,7 @@ class Target(NamedTuple):
     subtracted: Tensor
 
     @classmethod
-    def of(cls, parts: Sequence[Events], frequencies: Tensor) -> "Target":
+    def of(cls, parts: Iterable[Events], frequencies: Tensor) -> "Target":
         """Embed each cell's events, given as `parts`, with its own `frequencies`."""
         means, sizes, subtracted, device = [], [], [], frequencies.device
         for part, own in zip(parts, frequencies.unbind(1), strict=True):

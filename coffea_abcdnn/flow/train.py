@@ -190,8 +190,9 @@ class _Batch:
         phases = frequencies[:, None, -1:] - means[:, self._cells, None] @ slopes
         # The target is not standardised for each member: the frequencies are, instead.
         for_flow, for_target = (self._tensor(np.concatenate([each, phases], 2)) for each in (slopes, matrices @ slopes))
-        centred = replace(target, points=target.points - self._standardisations[0].mean.astype(np.float32))
-        return MMD(self._network, for_flow, Target.of([centred.of_cell(cell) for cell in self._cells], for_target))
+        centre = self._standardisations[0].mean.astype(np.float32)
+        centred = (replace(each, points=each.points - centre) for each in map(target.of_cell, self._cells))
+        return MMD(self._network, for_flow, Target.of(centred, for_target))
 
     def _start(self, means: Floats, factors: Floats) -> Tensor:
         """The first β: the identity or, for a source that is standardised by cell, y ≈ m_c + F_c z in each cell c."""

@@ -145,6 +145,10 @@ def _notes(region: str, fit: BasisFit) -> list[str]:
     notes, place = fit.warnings(), f"Pseudo-data in the {region_title(region)}"
     if fit.p_value is not None and fit.p_value < _LEVEL:
         notes.append(f"{place}: the basis functions do not describe their non-closure (p = {fit.p_value:.1g}).")
+    if fit.sets == 1:
+        notes.append(
+            f"{place} make one set, so their nuisance parameters hold much of its noise. Give more recipients."
+        )
     if not fit.tests_yield:
         notes.append(f"{place} test only the shape: they fill no control region, or keep their recipients' yield.")
     return notes

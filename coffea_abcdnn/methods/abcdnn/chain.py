@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Columns, Floats, length, scaled, take
+from coffea_abcdnn.core.columns import Array, Columns, Floats, length, scaled, take
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.design import Design
 from coffea_abcdnn.flow.events import Events
@@ -32,7 +32,8 @@ class FlowChain:
         fits: The flow that moves events between cells (Eq. 9), and then any that corrects them there (Eq. 10).
         source: The events that enter the first flow, in random order.
         source_is_data: Whether those are data, as opposed to simulation.
-        applied: The events that users send through the last flow, in random order.
+        applied: Events like those that users send through the last flow, in random order.
+        applied_sums: The weight of all such events in each cell: `applied` may be a sample of them.
         cell_factors: A factor on the weight of such an event, by its cell.
         options: Of the training.
     """
@@ -42,13 +43,9 @@ class FlowChain:
     source: Columns
     source_is_data: bool
     applied: Columns
+    applied_sums: Floats
     cell_factors: Floats
     options: FitOptions
-
-    @cached_property
-    def applied_sums(self) -> Floats:
-        """The weight of the `applied` events in each cell."""
-        return cell_sums(self.inputs.grid, self.applied)
 
     @property
     def corrects(self) -> bool:
@@ -56,26 +53,34 @@ class FlowChain:
         return len(self.fits) > 1
 
 
-def fit_chain(inputs: Inputs, source: Source, options: FitOptions, perturbations: Perturbations) -> FlowChain:
-    """Train the flows for one `source`. Each member also gets its response to each of `perturbations`."""
-    data = inputs.data.events
-    data = take(data, np.argsort(event_hashes(data, inputs.features, inputs.grid.fine, options.seed)))
+def fit_chain(
+    inputs: Inputs, source: Source, options: FitOptions, perturbations: Perturbations, rows: int
+) -> FlowChain:
+    """Train the flows for one `source`. Each member also gets its response to each of `perturbations`.
+
+    Training uses every event. Of pooled data, the chain then keeps as many as will be needed to predict `rows`.
+    """
+    order = np.argsort(event_hashes(inputs.data.events, inputs.features, inputs.grid.fine, options.seed))
     if source == "data" or inputs.simulation is None:
-        return _from_data(inputs, data, options, perturbations)
+        return _from_data(inputs, order, options, perturbations, rows)
+    data = take(inputs.data.events, order)
     simulation = take(inputs.simulation, np.random.default_rng(options.seed).permutation(length(inputs.simulation)))
     train = _transferred if source == "transfer" else _from_simulation
     return train(inputs, data, simulation, options, perturbations)
 
 
-def _from_data(inputs: Inputs, data: Columns, options: FitOptions, perturbations: Perturbations) -> FlowChain:
-    """Eq. 9: morph the pooled control regions into each of them."""
+def _from_data(inputs: Inputs, order: Array, options: FitOptions, perturbations: Perturbations, rows: int) -> FlowChain:
+    """Eq. 9: morph the pooled control regions into each of them. `order` shuffles their events."""
+    data = inputs.data.events
     sums = cell_sums(inputs.grid, data)
     changes = [
         Change(_in_each_cell(added, inputs, sums), _in_pool(added, inputs, sums.sum()))
         for added, _ in _differences(inputs, perturbations)
     ]
-    fit = _fit(inputs, data, data, _design(inputs, data), options, changes, pooled=True)
-    return FlowChain(inputs, (fit,), data, True, data, np.ones(len(sums)), options)
+    events, design = Events.of(data, inputs.features, inputs.grid.fine).rows(order), _design(inputs, data)
+    fit = fit_ensemble(events, events, design, _signal_cells(inputs), options, pooled=True, changes=changes)
+    source = take(data, order[: max(rows, options.members * constants.LEAST_MEMBER_ROWS)])
+    return FlowChain(inputs, (fit,), source, True, source, sums, np.ones(len(sums)), options)
 
 
 def _transferred(
@@ -97,7 +102,7 @@ def _transferred(
     # The map was learned for the simulation's mixture of cells, so the data are weighted to that mixture.
     factors = np.divide(cell_sums(grid, pool), sums, out=np.zeros(len(sums)), where=sums > 0)
     source = scaled(data, factors[grid.fine.cells(data)])
-    return FlowChain(inputs, (fit,), source, True, data, factors, options)
+    return FlowChain(inputs, (fit,), source, True, data, sums, factors, options)
 
 
 def _from_simulation(
@@ -117,7 +122,7 @@ def _from_simulation(
 
     design = _design(inputs, data, slopes=constants.CORRECTION_SLOPES)
     correction = _fit(inputs, simulation, data, design, _part(options, 1, 2), correction_changes, pooled=False)
-    return FlowChain(inputs, (pooling, correction), pool, False, simulation, np.ones(len(sums)), options)
+    return FlowChain(inputs, (pooling, correction), pool, False, simulation, sums, np.ones(len(sums)), options)
 
 
 def _fit(

@@ -160,7 +160,8 @@ def _with_data_only_alternative(estimate: Estimate, real: Predictor, options: Fi
 
     No control region can test what the simulation adds to the data's own trend.
     """
-    sampler, predictions = Sampler(fit_chain(real.inputs, "data", options, Perturbations())), {}
+    chain = fit_chain(real.inputs, "data", options, Perturbations(), max(map(real.rows, real.yields)))
+    sampler, predictions = Sampler(chain), {}
     for name, prediction in estimate.predictions.items():
         assert isinstance(prediction.shape, EnsembleShape)
         events = sampler.sample(real.yields[name].by_cell(real.inputs.grid.fine.size), real.rows(name))[1]

@@ -74,7 +74,8 @@ class Predictor:
     @cached_property
     def sampler(self) -> Sampler:
         """The trained flows."""
-        return Sampler(fit_chain(self.inputs, self._source, self._options, self._perturbations))
+        rows = max(map(self.rows, self.yields))
+        return Sampler(fit_chain(self.inputs, self._source, self._options, self._perturbations, rows))
 
     @cached_property
     def reweightings(self) -> Mapping[str, Reweighting]:
@@ -98,7 +99,7 @@ class Predictor:
         """How many rows a signal region's prediction needs, for their noise to be small against that of its data."""
         weight = weights(self.inputs.data.events)
         events = self.yields[region].total.value * effective_size(weight) / weight.sum()
-        return max(self._rows, int(constants.ROWS_FOR_EACH_EVENT * events))
+        return int(self._rows * max(1, events / constants.LARGE_REGION))
 
     @property
     def overlap(self) -> float:

@@ -104,7 +104,7 @@ class Sampler:
         table = concatenate(self._events(self.flows(member), own, shares) for member, own in enumerate(sources))
         table |= take(labels(self.chain.source), sources.ravel())
 
-        length = min(each, rows // constants.ROWS_FOR_EACH_VARIED_ROW)
+        length = min(each, rows // constants.ROWS_FOR_EACH_VARIED_ROW, constants.MOST_VARIED_ROWS)
         noise = self._generator.normal(size=(constants.BOOTSTRAP_REPLICAS, len(normalisation.statistical)))
         statistical = self._varied("bootstrap", normalisation, noise @ normalisation.statistical, sources, length)
         both_ways = np.outer(np.resize([1, -1], constants.PRIOR_DRAWS), normalisation.extrapolation)
