@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
     updates: int
 
 
-_ROUGH, _FINE = _Plan(6, (0, 1, 2, 4), 6), _Plan(6, (0, 3), 4)
+_ROUGH, _FINE = _Plan(6, (0, 1, 3), 5), _Plan(4, (0, 2), 2)
 
 
 class _Sample(NamedTuple):
@@ -118,9 +118,9 @@ class RatioFit:
         """δΘ for `count` replicas, in which each event's weight is multiplied by 1 + a standard normal number."""
         functions, labels, weight = self._few_events
         residuals = _residuals(self._chances[:, self._few], labels, weight / np.sqrt(self._few_shares[labels]))
-        noises = (generator.standard_normal(len(weight), np.float32) for _ in range(count))
-        gradients = (self._gradient(residuals * each @ functions.T) for each in noises)
-        return [self._parameters(self._solve(gradient)) for gradient in gradients]
+        noises = generator.standard_normal((count, len(weight)), np.float32)
+        sums = np.stack([noises * each @ functions.T for each in residuals], axis=1)
+        return [self._parameters(self._solve(self._gradient(by_cell))) for by_cell in sums]
 
     def prior_draws(self, count: int, generator: np.random.Generator) -> list[Array]:
         """δΘ for `count` draws from the prior, in the directions that the control cells do not constrain."""

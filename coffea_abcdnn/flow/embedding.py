@@ -15,7 +15,18 @@ from coffea_abcdnn.core.columns import Array
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.network import random_directions
 
-__all__ = ["CPU_TILE", "GPU_TILE", "as_float32", "cosines_", "draw_frequencies", "embedding", "phases", "runs", "tiles"]
+__all__ = [
+    "CPU_TILE",
+    "GPU_TILE",
+    "as_float32",
+    "cosines_",
+    "draw_frequencies",
+    "embedding",
+    "gram",
+    "phases",
+    "runs",
+    "tiles",
+]
 
 CPU_TILE, GPU_TILE = 2048, 32768  # events that fit a CPU's cache, and that fill a GPU
 
@@ -50,6 +61,13 @@ def cosines_(angles: Tensor) -> Tensor:
         return angles.cos_()
     np.cos(angles.numpy(), out=angles.numpy())
     return angles
+
+
+def gram(rows: Tensor) -> Tensor:
+    """AᵀA, for (..., events, n) `rows` A. On a CPU, numpy computes only one triangle."""
+    if rows.device.type != "cpu":
+        return rows.mT @ rows
+    return torch.from_numpy(rows.numpy().mT @ rows.numpy())
 
 
 def embedding(frequencies: Tensor, points: Tensor, weights: Tensor) -> Tensor:

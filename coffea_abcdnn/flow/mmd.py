@@ -19,7 +19,7 @@ from torch import Tensor
 
 from coffea_abcdnn.core.columns import effective_size
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, phases, tiles
+from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, gram, phases, tiles
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.network import Inputs, Network
 from coffea_abcdnn.flow.subsample import Subsample
@@ -206,7 +206,7 @@ class MMD:
             basis=basis.sum(-1, keepdim=True),
             unsigned_total=weights.abs().sum(-1, keepdim=True),
             unsigned_features=weights.abs() @ features,
-            unsigned_squares=torch.mul(features, weights.abs().mT, out=sines).mT @ features,
+            unsigned_squares=gram(torch.mul(features, weights.abs().sqrt().mT, out=sines)),
         )
 
     def _flow_sums(

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from coffea_abcdnn.core.columns import effective_size, thinning_chances
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, phases, runs
+from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, gram, phases, runs
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.network import Inputs, Network
 from coffea_abcdnn.flow.standardisation import Standardisation
@@ -109,7 +109,7 @@ class Source:
         gap, unsigned = wanted - weights @ features, weights.abs() / weights.abs().sum(-1, keepdim=True)
         roots = unsigned.sqrt()
         features = features.sub_(unsigned @ features).mul_(roots.mT)
-        covariance = features.mT @ features
+        covariance = gram(features)
         covariance.diagonal(dim1=-2, dim2=-1).add_(constants.CALIBRATION_RIDGE)
         slopes = torch.cholesky_solve(gap.mT, torch.linalg.cholesky_ex(covariance).L)
         return roots * (features @ slopes).mT

@@ -59,12 +59,10 @@ def _bare(values: Any) -> Any:
 
 
 def _arrow_columns(block: Table) -> Iterator[tuple[str, Any]]:
-    for name, values in block.items():
-        if isinstance(values, np.ndarray):
-            yield name, values
-            continue
-        import awkward as ak
+    import awkward as ak
 
+    for name, column in block.items():
+        values = ak.Array(column)  # pyarrow would import pandas to convert a numpy array.
         if values.ndim > 1:
             yield f"n{name}", ak.to_numpy(ak.num(values)).astype(np.int32)
         for leaf, array in ({f"{name}_{field}": values[field] for field in values.fields} or {name: values}).items():

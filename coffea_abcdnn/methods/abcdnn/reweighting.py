@@ -115,7 +115,6 @@ class Reweighting:
 
     Attributes:
         reweighter: The weights for the region's refined cells.
-        overlap: From 1, where the pooled control regions reach the region with even weights, to 0.
     """
 
     def __init__(self, classifier: CellClassifier, normalisation: Normalisation, seed: Sequence[int]) -> None:
@@ -124,12 +123,16 @@ class Reweighting:
         self._generator = np.random.default_rng(seed)
         self._controls = ControlValues(classifier.grid.fine, classifier.table)
         self.reweighter = Reweighter.of(fit, normalisation.cells, constants.MISMODELLING)
-        pooled = Reweighter.of(fit, normalisation.cells, 0).weights(fit.functions, fit.events.cells)
-        self.overlap = overlap(normalisation.shares @ pooled)
 
         by_cell = self.reweighter.weights(fit.functions, fit.events.cells) * fit.events.weights
         self._table = self._predicted(classifier.table, by_cell) | labels(classifier.table)
         self._set_sample(by_cell)
+
+    @cached_property
+    def overlap(self) -> float:
+        """From 1, where the pooled control regions reach the region with even weights, to 0."""
+        fit, own = self._classifier.fit, self._normalisation
+        return overlap(own.shares @ Reweighter.of(fit, own.cells, 0).weights(fit.functions, fit.events.cells))
 
     def shape(self, rows: int | None) -> ReweightedShape:
         """The region's events, with their statistical and extrapolation variations.
