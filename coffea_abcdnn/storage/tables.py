@@ -52,7 +52,7 @@ def _blocks(tables: Table | Iterable[Table]) -> Iterator[dict[str, Any]]:
 
 def _bare(values: Any) -> Any:
     if isinstance(values, np.ndarray):
-        return values
+        return np.ascontiguousarray(values)
     import awkward as ak
 
     return ak.to_packed(ak.without_parameters(values))
