@@ -1,6 +1,6 @@
 """Flat event tables: a dict of equally long numpy arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ __all__ = [
     "length",
     "matrix",
     "row_hashes",
+    "runs",
     "scaled",
     "scramble",
     "take",
@@ -103,6 +104,11 @@ def matrix(table: Mapping[str, Array], names: Iterable[str]) -> Floats:
 
 def take(table: Mapping[str, Array], rows: Array | slice) -> Columns:
     return {name: values[rows] for name, values in table.items()}
+
+
+def runs(size: int, most: int) -> Iterator[slice]:
+    """`size` rows, at `most` so many at a time."""
+    return (slice(start, start + most) for start in range(0, size, most))
 
 
 def scaled(table: Mapping[str, Array], factor: float | Array) -> Columns:

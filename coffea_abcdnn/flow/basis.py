@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats, runs
 from coffea_abcdnn.core.scores import NormalScores
 from coffea_abcdnn.core.spikes import spikes
 from coffea_abcdnn.flow import constants
@@ -72,7 +72,7 @@ class Basis:
     def __call__(self, points: Array) -> Array:
         """φ as float32 (functions, events), for raw (events, features) `points`."""
         functions = np.empty((len(self.prior()[0]), len(points)), np.float32)
-        for rows in (slice(start, start + BATCH) for start in range(0, len(points), BATCH)):
+        for rows in runs(len(points), BATCH):
             np.subtract(self._uncentred(points[rows]), self.means[:, None], out=functions[:, rows])
         return functions
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats, runs
 from coffea_abcdnn.core.errors import InputError
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.basis import BATCH, Basis
@@ -204,7 +204,7 @@ class RatioFit:
         """
         parameters, chances, loss = self._parameters(point)[self._control], [], 0.0
         by_cell = np.zeros(parameters.shape)
-        for rows in (slice(start, start + BATCH) for start in range(0, len(events.labels), BATCH)):
+        for rows in runs(len(events.labels), BATCH):
             functions, labels, weight = (each[..., rows] for each in events)
             logits = parameters @ functions
             own, log_sums = softmax(logits)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.core.columns import Array
+from coffea_abcdnn.core.columns import Array, runs
 from coffea_abcdnn.flow import constants
 from coffea_abcdnn.flow.network import random_directions
 
@@ -24,7 +24,6 @@ __all__ = [
     "embedding",
     "gram",
     "phases",
-    "runs",
     "tiles",
 ]
 
@@ -43,11 +42,6 @@ def tiles(cells: int, events: int, device: torch.device) -> Iterator[tuple[slice
     """The cells and the events to work on at once. A CPU takes one cell at a time, and a GPU all of them."""
     width, height = (1, CPU_TILE) if device.type == "cpu" else (cells, -(-GPU_TILE // cells))
     return itertools.product(runs(cells, width), runs(events, height))
-
-
-def runs(size: int, length: int) -> Iterator[slice]:
-    """`size` rows, `length` at a time."""
-    return (slice(start, start + length) for start in range(0, size, length))
 
 
 def phases(frequencies: Tensor, points: Tensor) -> Tensor:

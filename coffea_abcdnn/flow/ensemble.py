@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from coffea_abcdnn.core.columns import Array, Floats
+from coffea_abcdnn.core.columns import Array, Floats, runs
 from coffea_abcdnn.flow.constants import Architecture
-from coffea_abcdnn.flow.embedding import as_float32, runs
+from coffea_abcdnn.flow.embedding import as_float32
 from coffea_abcdnn.flow.network import HiddenLayers, Network
 from coffea_abcdnn.flow.preprocessor import Preprocessor
 from coffea_abcdnn.flow.residual_weights import ResidualWeights

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.core.columns import Array, Floats
-from coffea_abcdnn.flow.embedding import as_float32, runs
+from coffea_abcdnn.core.columns import Array, Floats, runs
+from coffea_abcdnn.flow.embedding import as_float32
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.mmd import MMD
 from coffea_abcdnn.flow.network import Inputs, Network

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from coffea_abcdnn.core.columns import effective_size, thinning_chances
+from coffea_abcdnn.core.columns import effective_size, runs, thinning_chances
 from coffea_abcdnn.flow import constants
-from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, gram, phases, runs
+from coffea_abcdnn.flow.embedding import as_float32, cosines_, embedding, gram, phases
 from coffea_abcdnn.flow.events import Events
 from coffea_abcdnn.flow.network import Inputs, Network
 from coffea_abcdnn.flow.standardisation import Standardisation

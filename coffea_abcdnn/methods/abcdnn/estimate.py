@@ -115,11 +115,10 @@ def _estimate(
     real = predictor(inputs, nominal, Perturbations.of(samples, inputs), rows=constants.PREDICTED_ROWS)
 
     share = _fixed_share(real, source, transform)
-    tests = []
+    tests, of_closure = [], partial(predictor, perturbations=Perturbations(), rows=constants.CLOSURE_ROWS)
     for layout, own in zip(layouts, others, strict=True):
         with suppress(UndeterminedYield):
-            blind = partial(predictor, inputs.within(layout.regions), rows=constants.CLOSURE_ROWS)
-            tests.append(ClosureTest.of(blind(own, Perturbations()), inputs, layout, share))
+            tests.append(ClosureTest.of(of_closure(inputs.within(layout.regions), own), inputs, layout, share))
     if share is None:
         share = real.overlap * stacked_share([test.contest() for test in tests], inputs.features)
         share *= share >= constants.LEAST_SHARE

@@ -13,6 +13,7 @@ from coffea_abcdnn.core.columns import (
     Floats,
     concatenate,
     length,
+    runs,
     take,
     thinning_chances,
     weights,
@@ -100,7 +101,7 @@ class RegionWeights:
             (1 + names, events): the nominal factors, and each variation's.
         """
         own, factors = self.reweighter, np.empty((1 + len(names), len(points)))
-        for rows in (slice(start, start + _BATCH) for start in range(0, len(points), _BATCH)):
+        for rows in runs(len(points), _BATCH):
             functions = own.ratio.basis(points[rows])
             by_cell = self.yields[:, None] * own.weights(functions, origins[rows]) * own.ratio.kept[origins[rows]]
             factors[:, rows], sources = by_cell.sum(axis=0), own.sources(functions) if names else np.empty(0)
@@ -209,7 +210,7 @@ class Reweighting:
         if not length(others):
             return self._table
         classifier, parts = self._classifier, [self._table]
-        for rows in (slice(start, start + _BATCH) for start in range(0, length(others), _BATCH)):
+        for rows in runs(length(others), _BATCH):
             events = Events.of(own := take(others, rows), classifier.features, classifier.grid.fine)
             by_cell = self.reweighter.weights(self.reweighter.ratio.basis(events.points), events.cells)
             parts.append(self._predicted(own, by_cell * events.weights) | labels(own))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coffea_abcdnn.core.columns import Columns, Floats, effective_size, length, matrix, take, weights
+from coffea_abcdnn.core.columns import Columns, Floats, effective_size, length, matrix, runs, take, weights
 
 __all__ = ["breaks_an_edge", "has_angle"]
 
@@ -43,11 +43,11 @@ def breaks_an_edge(data: Columns, moved: Columns, features: Sequence[str]) -> bo
     if not len(signs):
         return False
     largest = np.full((3, 1, len(signs)), -np.inf)
-    for start in range(0, length(data), _BATCH):
-        terms = _terms(take(data, slice(start, start + _BATCH)), features)
+    for rows in runs(length(data), _BATCH):
+        terms = _terms(take(data, rows), features)
         largest = np.maximum(largest, (terms @ signs.T).max(axis=1, keepdims=True))
     shares, beyond = abs(weights(moved)) / abs(weights(moved)).sum(), np.zeros((3, len(signs)))
-    for rows in (slice(start, start + _BATCH) for start in range(0, len(shares), _BATCH)):
+    for rows in runs(len(shares), _BATCH):
         terms = _terms(take(moved, rows), features)
         beyond += shares[rows] @ (terms @ signs.T - _ROUNDING * abs(terms) @ abs(signs.T) > largest)
     return bool(beyond.max() > max(_LEAST_SHARE, _LEAST_EVENTS / effective_size(weights(data))))
